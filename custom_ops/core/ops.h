@@ -1,0 +1,216 @@
+// Every op, once: its arguments, its checks, the shapes and dtypes of its outputs, and its task.
+//
+// The bindings know nothing about any one op. They fill `arguments()` in order, tensors first, and
+// name the tensors from `kInputs`. Exported graphs store these signatures, so they must not change.
+#pragma once
+
+#include <array>
+#include <string>
+#include <tuple>
+
+#include "core/tasks.h"
+#include "core/weight_arguments.h"
+
+namespace moe::ops {
+
+template <size_t N>
+using Names = std::array<const char*, N>;
+template <size_t N>
+using Shapes = std::array<Shape, N>;
+template <size_t N>
+using DTypes = std::array<DType, N>;
+template <size_t N>
+using Outputs = std::array<Tensor, N>;
+
+struct Route {
+  static constexpr const char* kName = "moe_route";
+  static constexpr Names<2> kInputs = {"gating_output", "correction_bias"};
+
+  Tensor gating_output;
+  OptionalTensor correction_bias;
+  int64_t top_k;
+  std::string scoring;
+  int64_t n_group;
+  int64_t topk_group;
+  bool renormalize;
+  float routed_scaling_factor;
+  bool group_moe;
+
+  auto arguments() {
+    return std::tie(gating_output, correction_bias, top_k, scoring, n_group, topk_group,
+                    renormalize, routed_scaling_factor, group_moe);
+  }
+  Shapes<2> output_shapes() const;
+  DTypes<2> output_dtypes() const;
+  RouteTask task(const Outputs<2>& outputs) const;
+};
+
+struct TopkSelect {
+  static constexpr const char* kName = "moe_topk_select";
+  static constexpr Names<2> kInputs = {"gating_logits", "bias"};
+
+  Tensor gating_logits;
+  OptionalTensor bias;
+  int64_t moe_topk;
+  bool apply_norm_weight;
+
+  auto arguments() { return std::tie(gating_logits, bias, moe_topk, apply_norm_weight); }
+  Shapes<2> output_shapes() const;
+  DTypes<2> output_dtypes() const;
+  RouteTask task(const Outputs<2>& outputs) const;
+};
+
+struct NoauxTc {
+  static constexpr const char* kName = "noaux_tc";
+  static constexpr Names<2> kInputs = {"scores", "scores_with_bias"};
+
+  Tensor scores;
+  Tensor scores_with_bias;
+  int64_t n_group;
+  int64_t topk_group;
+  int64_t topk;
+  bool renormalize;
+  float routed_scaling_factor;
+
+  auto arguments() {
+    return std::tie(scores, scores_with_bias, n_group, topk_group, topk, renormalize,
+                    routed_scaling_factor);
+  }
+  Shapes<3> output_shapes() const;
+  DTypes<3> output_dtypes() const;
+  RouteTask task(const Outputs<3>& outputs) const;
+};
+
+struct Dispatch {
+  static constexpr const char* kName = "moe_expert_dispatch";
+  static constexpr Names<4> kInputs = {"input", "gating_output", "gating_correction_bias",
+                                       "w4a8_in_scale"};
+
+  Tensor input;
+  Tensor gating_output;
+  OptionalTensor gating_correction_bias;
+  OptionalTensor w4a8_in_scale;
+  int64_t moe_topk;
+  bool group_moe;
+  std::string moe_quant_type;
+  bool topk_only_mode;
+
+  auto arguments() {
+    return std::tie(input, gating_output, gating_correction_bias, w4a8_in_scale, moe_topk,
+                    group_moe, moe_quant_type, topk_only_mode);
+  }
+  Shapes<6> output_shapes() const;
+  DTypes<6> output_dtypes() const;
+  DispatchTask task(const Outputs<6>& outputs) const;
+};
+
+struct Ffn {
+  static constexpr const char* kName = "moe_expert_ffn";
+  static constexpr Names<7> kInputs = {
+      "permute_input",     "tokens_expert_prefix_sum", "up_gate_proj_weight", "down_proj_weight",
+      "up_gate_proj_bias", "up_gate_proj_scale",       "down_proj_scale"};
+
+  Tensor permute_input;
+  Tensor tokens_expert_prefix_sum;
+  WeightArguments weights;
+  bool used_in_ep_low_latency;
+
+  auto arguments() {
+    return std::tie(permute_input, tokens_expert_prefix_sum, weights.up_gate, weights.down,
+                    weights.up_gate_bias, weights.up_gate_scale, weights.down_scale,
+                    weights.quant_method, weights.activation, used_in_ep_low_latency);
+  }
+  Shapes<1> output_shapes() const;
+  DTypes<1> output_dtypes() const;
+  FfnTask task(const Outputs<1>& outputs) const;
+};
+
+// One expert (E = 1) applied to every token.
+struct SharedExpert {
+  static constexpr const char* kName = "moe_shared_expert";
+  static constexpr Names<5> kInputs = {"x", "up_gate_proj_weight", "down_proj_weight",
+                                       "up_gate_proj_scale", "down_proj_scale"};
+
+  Tensor x;
+  WeightArguments weights;
+
+  auto arguments() {
+    return std::tie(x, weights.up_gate, weights.down, weights.up_gate_scale, weights.down_scale,
+                    weights.quant_method, weights.activation);
+  }
+  Shapes<1> output_shapes() const;
+  DTypes<1> output_dtypes() const;
+  FfnTask task(const Outputs<1>& outputs) const;
+};
+
+struct Reduce {
+  static constexpr const char* kName = "moe_expert_reduce";
+  static constexpr Names<5> kInputs = {"ffn_out", "top_k_weight", "permute_indices_per_token",
+                                       "top_k_indices", "down_proj_bias"};
+
+  Tensor ffn_out;
+  Tensor top_k_weight;
+  Tensor permute_indices_per_token;
+  Tensor top_k_indices;
+  OptionalTensor down_proj_bias;
+  bool norm_topk_prob;
+  float routed_scaling_factor;
+
+  auto arguments() {
+    return std::tie(ffn_out, top_k_weight, permute_indices_per_token, top_k_indices, down_proj_bias,
+                    norm_topk_prob, routed_scaling_factor);
+  }
+  Shapes<1> output_shapes() const;
+  DTypes<1> output_dtypes() const;
+  ReduceTask task(const Outputs<1>& outputs) const;
+};
+
+struct Experts {
+  static constexpr const char* kName = "moe_experts";
+  static constexpr Names<11> kInputs = {"x",
+                                        "topk_idx",
+                                        "topk_weight",
+                                        "up_gate_proj_weight",
+                                        "down_proj_weight",
+                                        "up_gate_proj_bias",
+                                        "down_proj_bias",
+                                        "up_gate_proj_scale",
+                                        "down_proj_scale",
+                                        "expert_map",
+                                        "shared_output"};
+
+  Tensor x;
+  Tensor topk_idx;
+  Tensor topk_weight;
+  WeightArguments weights;
+  OptionalTensor expert_map;
+  OptionalTensor shared_output;  // like x: added before the one rounding
+
+  auto arguments() {
+    return std::tie(x, topk_idx, topk_weight, weights.up_gate, weights.down, weights.up_gate_bias,
+                    weights.down_bias, weights.up_gate_scale, weights.down_scale, expert_map,
+                    shared_output, weights.quant_method, weights.activation);
+  }
+  Shapes<1> output_shapes() const;
+  DTypes<1> output_dtypes() const;
+  ExpertsTask task(const Outputs<1>& outputs) const;
+};
+
+struct AlignBlockSize {
+  static constexpr const char* kName = "moe_align_block_size";
+  static constexpr Names<1> kInputs = {"topk_ids"};
+
+  Tensor topk_ids;
+  int64_t num_experts;
+  int64_t block_size;
+
+  auto arguments() { return std::tie(topk_ids, num_experts, block_size); }
+  Shapes<3> output_shapes() const;
+  DTypes<3> output_dtypes() const;
+  AlignTask task(const Outputs<3>& outputs) const;
+};
+
+using All = std::tuple<Route, TopkSelect, NoauxTc, Dispatch, Ffn, SharedExpert, Reduce, Experts,
+                       AlignBlockSize>;
+
+}  // namespace moe::ops

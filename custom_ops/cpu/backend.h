@@ -1,0 +1,18 @@
+// The CPU back end.
+#pragma once
+
+#include "core/tasks.h"
+
+namespace moe::cpu {
+
+void run(const RouteTask& task, Workspace& workspace);
+void run(const DispatchTask& task, Workspace& workspace);
+void run(const FfnTask& task, Workspace& workspace);
+void run(const ReduceTask& task, Workspace& workspace);
+void run(const ExpertsTask& task, Workspace& workspace);
+void run(const AlignTask& task, Workspace& workspace);
+
+// The instruction set that the next call will use.
+const char* path_name();
+
+}  // namespace moe::cpu
