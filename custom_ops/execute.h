@@ -24,6 +24,17 @@ template <class Argument>
 inline constexpr bool kIsTensor =
     std::is_same_v<Argument, Tensor> || std::is_same_v<Argument, OptionalTensor>;
 
+inline void assign(OptionalTensor& argument, const char* name, const OptionalTensor& given) {
+  argument = given;
+  if (argument) argument->name = name;
+}
+
+inline void assign(Tensor& argument, const char* name, const OptionalTensor& given) {
+  require<TypeError>(given.has_value(), name, " must be a tensor with axes, but is None or 0-D");
+  argument = *given;
+  argument.name = name;
+}
+
 template <class Op>
 Device common_device(Op& op) {
   const Tensor& first = std::get<0>(op.arguments());
