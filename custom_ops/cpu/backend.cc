@@ -188,7 +188,7 @@ void run(const DispatchTask& task, Workspace& workspace) {
   std::vector<int64_t> next(route.experts + 1);
   for (int64_t slot = 0; slot < slots; ++slot) ++next[route.ids[slot] + 1];
   std::partial_sum(next.begin(), next.end(), next.begin());
-  std::copy(next.begin() + 1, next.end(), task.prefix_sums);
+  for (int e = 0; e < route.experts; ++e) task.prefix_sums[e] = next[e + 1];
   for (int64_t slot = 0; slot < slots; ++slot) {
     const int64_t t = slot / route.top_k, e = route.ids[slot], row = next[e]++;
     task.row_of_slot[slot % route.top_k * route.tokens + t] = row;

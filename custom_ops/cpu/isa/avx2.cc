@@ -1,0 +1,1 @@
+// The kernels for the avx2 path.

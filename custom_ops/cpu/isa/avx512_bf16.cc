@@ -1,0 +1,1 @@
+// The kernels for the avx512_bf16 path.
