@@ -1,0 +1,122 @@
+"""Which experts each token takes, and with what weight."""
+
+import numpy as np
+
+from .arrays import Array, real_rows
+
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
+SUM_EPSILON = 1e-20
+
+
+def clean(scores: Array) -> Array:
+    """NaN counts as -inf, and +inf as the largest float32."""
+    return np.where(np.isnan(scores), -np.inf, np.minimum(scores, LARGEST_FLOAT))
+
+
+def sigmoid(values: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-values))
+
+
+def softmax(logits: Array) -> Array:
+    """Along the last axis. Where every logit is -inf, every probability is 0."""
+    peak = np.maximum(logits.max(axis=-1, keepdims=True), -LARGEST_FLOAT)
+    powers = np.exp(logits - peak)
+    return powers / np.maximum(powers.sum(axis=-1, keepdims=True), 1.0)
+
+
+def probabilities(logits: Array, scoring: str) -> Array:
+    logits = clean(real_rows(logits))
+    return (
+        logits if scoring == "none" else {"softmax": softmax, "sigmoid": sigmoid}[scoring](logits)
+    )
+
+
+def best_first(scores: Array) -> Array:
+    """The indices that sort each row from largest to smallest, ties to the lower index."""
+    return np.argsort(-scores, axis=-1, kind="stable")
+
+
+def split_groups(scores: Array, n_group: int) -> Array:
+    return scores.reshape(len(scores), n_group, scores.shape[1] // n_group)
+
+
+def group_ranks(scores: Array, n_group: int) -> Array:
+    """[T,n_group]: the sum of each group's two largest scores."""
+    return np.sort(split_groups(scores, n_group), axis=-1)[..., -2:].sum(axis=-1)
+
+
+def choose(scores: Array, top_k: int, n_group: int, topk_group: int) -> Array:
+    if topk_group == n_group:
+        return best_first(scores)[:, :top_k]
+    size = scores.shape[1] // n_group
+    kept = np.sort(best_first(group_ranks(scores, n_group))[:, :topk_group], axis=1)
+    candidates = (kept[:, :, None] * size + np.arange(size)).reshape(len(scores), topk_group * size)
+    best = best_first(np.take_along_axis(scores, candidates, axis=1))[:, :top_k]
+    return np.take_along_axis(candidates, best, axis=1)
+
+
+def weigh(p: Array, ids: Array, renormalize: bool, factor: float) -> Array:
+    """The weights of the experts `ids`: always finite in float32, and 0 for a -inf score."""
+    weights = np.take_along_axis(p, ids, axis=1)
+    weights = np.where(weights == -np.inf, 0.0, weights)
+    if renormalize:
+        weights = weights / (weights.sum(axis=1, keepdims=True) + SUM_EPSILON)
+    return np.clip(weights * factor, -LARGEST_FLOAT, LARGEST_FLOAT)
+
+
+def moe_route(
+    gating_output: Array,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    correction_bias: Array | None = None,
+    n_group: int = 1,
+    topk_group: int = 1,
+    renormalize: bool = False,
+    routed_scaling_factor: float = 1.0,
+) -> tuple[Array, Array]:
+    p = probabilities(gating_output, scoring)
+    if correction_bias is not None:
+        scores = clean(p + real_rows(correction_bias))
+    elif topk_group < n_group:
+        scores = p
+    else:
+        # The logits rank the experts as p does, and unlike p they never underflow into a tie.
+        scores = probabilities(gating_output, "none")
+    ids = choose(scores, top_k, n_group, topk_group)
+    return ids.astype(np.int32), weigh(p, ids, renormalize, routed_scaling_factor)
+
+
+def route_by_group(logits: Array, top_k: int, renormalize: bool = False) -> tuple[Array, Array]:
+    """`group_moe`: slot j is the winner of group j, weighed by a softmax inside the group."""
+    groups = split_groups(probabilities(logits, "none"), top_k)
+    ids = groups.argmax(axis=-1) + np.arange(top_k) * groups.shape[-1]
+    p = softmax(groups).reshape(len(groups), logits.shape[-1])
+    return ids.astype(np.int32), weigh(p, ids, renormalize, 1.0)
+
+
+def moe_topk_select(
+    gating_logits: Array, bias: Array | None, moe_topk: int, apply_norm_weight: bool
+) -> tuple[Array, Array]:
+    ids, weights = moe_route(
+        gating_logits, moe_topk, correction_bias=bias, renormalize=apply_norm_weight
+    )
+    return ids.astype(np.int64), weights
+
+
+def noaux_tc(
+    scores: Array,
+    scores_with_bias: Array,
+    n_group: int,
+    topk_group: int,
+    topk: int,
+    renormalize: bool,
+    routed_scaling_factor: float,
+) -> tuple[Array, Array, Array]:
+    p = probabilities(scores, "none")
+    ids = choose(probabilities(scores_with_bias, "none"), topk, n_group, topk_group)
+    values = weigh(p, ids, renormalize, routed_scaling_factor)
+    dense = np.zeros_like(p)
+    np.put_along_axis(dense, ids, values, axis=1)
+    return dense, values, ids.astype(np.int64)
