@@ -32,6 +32,20 @@ def probabilities(logits: Array, scoring: str) -> Array:
     )
 
 
+def group_probabilities(logits: Array, n_group: int) -> Array:
+    """[T,E] with a softmax inside each group."""
+    logits = probabilities(logits, "none")
+    return softmax(split_groups(logits, n_group)).reshape(logits.shape)
+
+
+def ranking(logits: Array, scoring: str, bias: Array | None, grouped: bool) -> Array:
+    """The scores that choose the experts."""
+    if bias is not None:
+        return clean(probabilities(logits, scoring) + clean(real_rows(bias)))
+    # The logits rank the experts as p does, and unlike p they never underflow into a tie.
+    return probabilities(logits, scoring if grouped else "none")
+
+
 def best_first(scores: Array) -> Array:
     """The indices that sort each row from largest to smallest, ties to the lower index."""
     return np.argsort(-scores, axis=-1, kind="stable")
@@ -77,13 +91,7 @@ def moe_route(
     routed_scaling_factor: float = 1.0,
 ) -> tuple[Array, Array]:
     p = probabilities(gating_output, scoring)
-    if correction_bias is not None:
-        scores = clean(p + real_rows(correction_bias))
-    elif topk_group < n_group:
-        scores = p
-    else:
-        # The logits rank the experts as p does, and unlike p they never underflow into a tie.
-        scores = probabilities(gating_output, "none")
+    scores = ranking(gating_output, scoring, correction_bias, topk_group < n_group)
     ids = choose(scores, top_k, n_group, topk_group)
     return ids.astype(np.int32), weigh(p, ids, renormalize, routed_scaling_factor)
 
@@ -92,12 +100,15 @@ def route_by_group(logits: Array, top_k: int, renormalize: bool = False) -> tupl
     """`group_moe`: slot j is the winner of group j, weighed by a softmax inside the group."""
     groups = split_groups(probabilities(logits, "none"), top_k)
     ids = groups.argmax(axis=-1) + np.arange(top_k) * groups.shape[-1]
-    p = softmax(groups).reshape(len(groups), logits.shape[-1])
-    return ids.astype(np.int32), weigh(p, ids, renormalize, 1.0)
+    return ids.astype(np.int32), weigh(group_probabilities(logits, top_k), ids, renormalize, 1.0)
 
 
 def moe_topk_select(
-    gating_logits: Array, bias: Array | None, moe_topk: int, apply_norm_weight: bool
+    gating_logits: Array,
+    bias: Array | None,
+    moe_topk: int,
+    apply_norm_weight: bool,
+    enable_softmax_top_k_fused: bool = False,
 ) -> tuple[Array, Array]:
     ids, weights = moe_route(
         gating_logits, moe_topk, correction_bias=bias, renormalize=apply_norm_weight

@@ -1,0 +1,73 @@
+"""Quantised weights, against the reference on the weights that they stand for."""
+
+import numpy as np
+import pytest
+from support.checks import verify
+from support.problems import FP16, FP32, QUANTIZED_FORMATS, Problem, low_latency_layout
+
+from fastdeploy_moe import reference
+
+PROBLEMS = [
+    Problem(1, 512, 256, experts=8, top_k=4),
+    Problem(8, 256, 128, experts=16, top_k=4, dtype=FP16, biases=True),
+    Problem(33, 192, 320, activation="swigluoai", biases=True),
+    Problem(2, 2048, 64),
+    Problem(12, 64, 2048, experts=2),
+    Problem(hidden=256, width=128, counts=(0, 7, 20, 60, 130, 260), biases=True),
+    Problem(hidden=320, width=192, counts=(600, 200), dtype=FP16, activation="swigluoai"),
+    Problem(64, 128, 128, experts=160, top_k=8),
+]
+each_format = pytest.mark.parametrize(("quant_method", "group_size"), QUANTIZED_FORMATS)
+
+
+@each_format
+@pytest.mark.parametrize("problem", PROBLEMS, ids=str)
+def test_moe_experts(matrix_backend, problem, quant_method, group_size):
+    problem = problem.but(quant_method=quant_method, group_size=group_size)
+    verify(matrix_backend, "moe_experts", problem.arguments("moe_experts"))
+
+
+@each_format
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_the_other_ops(matrix_backend, tokens, quant_method, group_size):
+    problem = Problem(tokens, 256, 128, quant_method=quant_method, group_size=group_size)
+    for op in ("moe_expert_ffn", "moe_shared_expert", "fused_expert_moe"):
+        verify(matrix_backend, op, problem.arguments(op))
+    padded = low_latency_layout(problem.arguments("moe_expert_ffn"), tokens)
+    verify(matrix_backend, "moe_expert_ffn", padded)
+
+
+@pytest.mark.parametrize("tokens", [2, 300])
+@pytest.mark.parametrize(("hidden", "width"), [(7, 5), (144, 80), (200, 72), (257, 131)])
+def test_fp8_takes_any_size(matrix_backend, tokens, hidden, width):
+    problem = Problem(tokens, hidden, width, quant_method="block_wise_fp8", biases=True)
+    verify(matrix_backend, "moe_experts", problem.arguments("moe_experts"))
+
+
+@pytest.mark.parametrize("tokens", [4, 600])
+def test_fp8_with_rows_of_very_different_sizes(matrix_backend, tokens):
+    arguments = Problem(tokens, 256, 128, quant_method="block_wise_fp8").arguments("moe_experts")
+    x = arguments["x"]
+    x[:4] *= np.array([[0], [2.0**-12], [2.0**10], [1]], x.dtype)
+    verify(matrix_backend, "moe_experts", arguments)
+
+
+@pytest.mark.backends("paddle-cpu", "dlpack-cpu")
+@each_format
+@pytest.mark.parametrize("tokens", [2, 70])
+def test_float32_activations(matrix_backend, tokens, quant_method, group_size):
+    problem = Problem(
+        tokens, 192, 128, dtype=FP32, quant_method=quant_method, group_size=group_size
+    )
+    verify(matrix_backend, "moe_experts", problem.arguments("moe_experts"))
+
+
+@each_format
+def test_weights_made_by_quantising(backend, quant_method, group_size):
+    arguments = Problem(hidden=256, width=128).arguments("moe_experts", quant_method=quant_method)
+    for name in ("up_gate_proj", "down_proj"):
+        weight = arguments[f"{name}_weight"]
+        weight[1] = 0
+        stored = reference.quantize(weight, quant_method, group_size)
+        arguments[f"{name}_weight"], arguments[f"{name}_scale"] = stored
+    verify(backend, "moe_experts", arguments)
