@@ -9,7 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import backends  # noqa: E402
+from support import backends
 
 
 def pytest_addoption(parser):
@@ -30,9 +30,14 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    names = metafunc.config.getoption("backend") or list(backends.BACKENDS)
+    if not {"backend", "matrix_backend"} & set(metafunc.fixturenames):
+        return
+    selected = metafunc.config.getoption("backend")
+    names = selected or list(backends.BACKENDS)
     if only := metafunc.definition.get_closest_marker("backends"):
         names = [name for name in names if name in only.args]
+    # A missing back end gets one line in the summary rather than thousands of skips.
+    names = [name for name in names if selected or not backends.BACKENDS[name].missing] or names[:1]
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", names, indirect=True)
     if "matrix_backend" in metafunc.fixturenames:
@@ -43,6 +48,12 @@ def pytest_generate_tests(metafunc):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("large") and not item.config.getoption("large"):
         pytest.skip("needs gigabytes of memory: pass --large")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for name, backend in backends.BACKENDS.items():
+        if not config.getoption("backend") and backend.missing:
+            terminalreporter.write_line(f"SKIPPED the {name} back end: {backend.missing}")
 
 
 def load(name, config):

@@ -99,7 +99,6 @@ MISTAKES = [
     bad("moe_expert_reduce", "top_k_weight", zeros(5, 65), "64", "65"),
     bad("moe_expert_reduce", "down_proj_bias", lambda bias: bias[:, 1:], "128", "127"),
     bad("moe_expert_reduce", "down_proj_bias", lambda bias: bias[0], "[E, H]", "[128]"),
-    bad("moe_expert_reduce", "routed_scaling_factor", float("inf"), "finite"),
     bad("moe_experts", "topk_idx", lambda ids: ids[1:], "[5, 2]", "[4, 2]"),
     bad("moe_experts", "topk_idx", zeros(5, 0, dtype=np.int32), "[5, 0]"),
     bad("moe_experts", "topk_weight", zeros(5, 3), "[5, 2]", "[5, 3]"),

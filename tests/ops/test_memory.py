@@ -17,18 +17,18 @@ without_paddle_gpu = pytest.mark.backends("paddle-cpu", "dlpack-cpu", "dlpack-cu
 
 
 class MallocInfo(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()
-    ]
+    """glibc's mallinfo2: ten counters, among them the bytes in use in mappings and in the heap."""
+
+    _fields_ = [("counters", ctypes.c_size_t * 10)]
+    MAPPED, HEAP = 4, 7
 
 
 def bytes_in_use(backend):
     gc.collect()
     LIBC.mallinfo2.restype = MallocInfo
-    heap = LIBC.mallinfo2()
+    counters = LIBC.mallinfo2().counters
     # Python keeps small objects, of 16 bytes or more, outside malloc's heap.
-    host = heap.uordblks + heap.hblkhd + 16 * sys.getallocatedblocks()
+    host = counters[MallocInfo.MAPPED] + counters[MallocInfo.HEAP] + 16 * sys.getallocatedblocks()
     return host + (backend.framework.cuda.memory_allocated() if backend.on_gpu else 0)
 
 
