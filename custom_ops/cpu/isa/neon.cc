@@ -1,1 +1,4 @@
-// The kernels for the neon path.
+#define MOE_SIMD_HEADER "cpu/simd/neon.h"
+#include "cpu/kernels/table.h"
+
+const moe::cpu::Kernels moe::cpu::kNeonKernels = moe::cpu::kKernels;

@@ -1,1 +1,4 @@
-// The kernels for the neon_bf16 path.
+#define MOE_SIMD_HEADER "cpu/simd/neon.h"
+#include "cpu/kernels/table.h"
+
+const moe::cpu::Kernels moe::cpu::kNeonBf16Kernels = moe::cpu::kKernels;

@@ -1,0 +1,62 @@
+// The single-threaded, vectorised kernels, as one table for each instruction set.
+#pragma once
+
+#include "core/tasks.h"
+
+namespace moe::cpu {
+
+inline constexpr int kCacheLine = 64;
+
+// Every path's panels divide this, so a strip of columns that is a multiple of it has no tail.
+inline constexpr int kColumnUnit = 64;
+inline constexpr int kMaxBlockRows = 192;
+
+// Some rows of one expert times a strip of its matrix's columns, plus the bias.
+struct Product {
+  const ExpertWeights& weights;
+  const Projection& matrix;
+  int expert;
+  int rows;                   // at most kMaxBlockRows
+  const void* const* inputs;  // [rows], each of K values
+  int halves;                 // 2 takes the same strip from both halves of the matrix
+  int64_t first_column;       // a multiple of kColumnUnit
+  int columns;                // in each half
+  float* sums;                // out [rows, sums_stride()]
+  void* scratch;              // of Kernels::scratch_bytes
+
+  MOE_INLINE int half_stride() const { return round_up(columns, kColumnUnit); }
+  // The extra line keeps a tile's rows out of one another's cache sets.
+  MOE_INLINE int sums_stride() const { return halves * half_stride() + kCacheLine / sizeof(float); }
+  MOE_INLINE int64_t column_of(int half, int64_t offset) const {
+    return half * (matrix.outputs / 2) + first_column + offset;
+  }
+};
+
+// One term of a token's output: result = earlier + weight * values.
+struct Term {
+  const float* values;
+  float weight;
+  const void* earlier;  // optional
+  DType earlier_dtype;
+  void* result;  // may be `earlier`
+  DType result_dtype;
+};
+
+struct Kernels {
+  void (*route)(const RouteTask& task, int64_t first_token, int64_t end_token);
+  void (*reduce)(const ReduceTask& task, int64_t token);
+  void (*quantise)(const DispatchTask& task, int64_t token, int expert, int64_t row);
+  size_t (*scratch_bytes)(const ExpertWeights& weights, int rows);
+  void (*multiply)(const Product& product);
+  // Writes the activation of the first product's sums to `rows` rows, `stride` values apart.
+  void (*activate)(const Product& product, void* output, int64_t stride);
+  void (*add_term)(const Term& term, int count);
+};
+
+extern const Kernels kPlainKernels, kAvx2Kernels, kAvx512Bf16Kernels, kNeonKernels,
+    kNeonBf16Kernels;
+
+// The best that this CPU can run, or those that FASTDEPLOY_MOE_CPU_PATH names.
+const Kernels& current_kernels();
+
+}  // namespace moe::cpu

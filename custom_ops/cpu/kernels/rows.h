@@ -1,0 +1,120 @@
+// The kernels that pass once along a row.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/vector.h"
+
+namespace moe::cpu {
+namespace {
+
+MOE_INLINE Floats swiglu(Floats gate, Floats up) { return gate * sigmoid(gate) * up; }
+
+MOE_INLINE Floats swiglu_oai(Floats gate, Floats up) {
+  gate = min(gate, splat(kSwigluOaiLimit));
+  return (clip(up, kSwigluOaiLimit) + 1) * gate * sigmoid(kSwigluOaiSlope * gate);
+}
+
+void activate(const Product& product, void* output, int64_t stride) {
+  with_type(product.weights.dtype, [&](auto type) {
+    for (int row = 0; row < product.rows; ++row) {
+      const float* sums = product.sums + row * product.sums_stride();
+      auto* result = static_cast<decltype(type)*>(output) + row * stride;
+      if (product.weights.activation == Activation::kSwiglu) {
+        const float* up = sums + product.half_stride();
+        for_each_vector(product.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
+          store(result + i, swiglu(load(sums + i), load(up + i)), lanes);
+        });
+      } else {
+        for_each_vector(product.columns / 2, [&](int i, int lanes) MOE_INLINE_LAMBDA {
+          const Floats low = load(sums + 2 * i), high = load(sums + 2 * i + kLanes);
+          store(result + i, swiglu_oai(even_lanes(low, high), odd_lanes(low, high)), lanes);
+        });
+      }
+    }
+  });
+}
+
+void add_term(const Term& term, int count) {
+  with_type(term.earlier_dtype, [&](auto from) {
+    with_type(term.result_dtype, [&](auto to) {
+      const auto* earlier = static_cast<const decltype(from)*>(term.earlier);
+      auto* result = static_cast<decltype(to)*>(term.result);
+      const float* values = term.values;
+      const Floats weight = splat(term.weight);
+      for_each_vector(count, [&](int i, int lanes) MOE_INLINE_LAMBDA {
+        const Floats sum = earlier ? load(earlier + i, lanes) : Floats{};
+        store(result + i, multiply_add(weight, load(values + i), sum), lanes);
+      });
+    });
+  });
+}
+
+template <class T>
+void reduce_token(const ReduceTask& task, int64_t token) {
+  struct {
+    const T* row;
+    const T* bias;
+    float weight;
+  } terms[kMaxTopK];
+  int count = 0;
+  float total = 0;
+  for (int choice = 0; choice < task.top_k; ++choice) {
+    const int64_t slot = token * task.top_k + choice, id = task.ids[slot];
+    const int64_t row = task.row_of_slot[choice * task.tokens + token];
+    if (row < 0 || id < 0) continue;
+    terms[count++] = {static_cast<const T*>(task.input) + row * task.hidden,
+                      task.bias ? static_cast<const T*>(task.bias) + id * task.hidden : nullptr,
+                      task.weights[slot]};
+    total += task.weights[slot];
+  }
+  const float divisor = task.renormalize ? total + kSumEpsilon : 1, scale = task.scale;
+  T* output = static_cast<T*>(task.output) + token * task.hidden;
+  for_each_vector(task.hidden, [&](int64_t i, int lanes) MOE_INLINE_LAMBDA {
+    Floats sum{};
+    for (int j = 0; j < count; ++j) {
+      Floats values = load(terms[j].row + i, lanes);
+      if (terms[j].bias) values += load(terms[j].bias + i, lanes);
+      sum = multiply_add(splat(terms[j].weight), values, sum);
+    }
+    store(output + i, sum / divisor * scale, lanes);
+  });
+}
+
+void reduce(const ReduceTask& task, int64_t token) {
+  with_type(task.dtype, [&](auto type) { reduce_token<decltype(type)>(task, token); });
+}
+
+// Rounds half away from zero. NaN becomes 0.
+MOE_INLINE Words to_int8(Floats values) {
+  const Floats clipped = values == values ? clip(values, kInt8Max) : 0;
+  const Ints halves = __builtin_convertvector(clipped * 2, Ints);
+  return Words(halves - halves / 2) & 0xff;
+}
+
+// Rounds to the nearest float8_e4m3fn, ties to even.
+MOE_INLINE Words to_float8(Floats values) {
+  const Words size = Words(clip(values, kFloat8Max)) & 0x7fffffff;
+  // Adding 2^14 rounds to the subnormals' step of 2^-9.
+  const Words small = Words(Floats(size) + 0x1p14f) & 0xff;
+  const Words normal = (size - (120u << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+  const Words finite = (Floats(size) < 0x1p-6f ? small : normal) | (Words(values) >> 24 & 0x80);
+  return values == values ? finite : 0x7f;
+}
+
+void quantise(const DispatchTask& task, int64_t token, int expert, int64_t row) {
+  const bool is_integer = task.permuted_dtype == DType::kInt8;
+  const float scale = (is_integer ? kInt8Max : kFloat8Max) * task.in_scale[expert];
+  uint8_t* output = static_cast<uint8_t*>(task.permuted) + row * task.hidden;
+  with_type(task.dtype, [&](auto type) {
+    const auto* input = static_cast<const decltype(type)*>(task.input) + token * task.hidden;
+    for_each_vector(task.hidden, [=](int64_t i, int lanes) MOE_INLINE_LAMBDA {
+      const Floats scaled = scale * load(input + i, lanes);
+      const Shorts codes = narrow(is_integer ? to_int8(scaled) : to_float8(scaled));
+      const Bytes bytes = __builtin_convertvector(codes, Bytes);
+      __builtin_memcpy(output + i, &bytes, lanes);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace moe::cpu

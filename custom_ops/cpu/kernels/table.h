@@ -1,0 +1,64 @@
+// The table of kernels for the instruction set that MOE_SIMD_HEADER describes.
+#pragma once
+
+#include "cpu/kernels/plain_product.h"
+#include "cpu/kernels/quantised_product.h"
+#include "cpu/kernels/routing.h"
+#include "cpu/kernels/rows.h"
+
+namespace moe::cpu {
+namespace {
+
+// Calls body with a value of the activations' type, and the product for these weights.
+template <class Body>
+void with_product(const ExpertWeights& weights, Body body) {
+  with_type(weights.dtype, [&](auto type) {
+    using Math = MathFor<decltype(type)>;
+    switch (weights.format) {
+      case WeightFormat::kPlain:
+        return body(type, PlainProduct<decltype(type)>{});
+      case WeightFormat::kInt8:
+        return body(type, QuantisedProduct<Math, Integers<8>>{});
+      case WeightFormat::kInt4:
+        return body(type, QuantisedProduct<Math, Integers<4>>{});
+      case WeightFormat::kFloat8:
+        return body(type, QuantisedProduct<Math, Float8Blocks>{});
+    }
+  });
+}
+
+size_t scratch_bytes(const ExpertWeights& weights, int rows) {
+  size_t bytes = 0;
+  with_product(weights, [&](auto, auto kernel) {
+    bytes = max(kernel.scratch_bytes(weights.up_gate.inputs, rows),
+                kernel.scratch_bytes(weights.down.inputs, rows));
+  });
+  return bytes;
+}
+
+template <class T>
+void add_bias(const Product& product) {
+  const T* bias =
+      static_cast<const T*>(product.matrix.bias) + product.expert * product.matrix.outputs;
+  for (int row = 0; row < product.rows; ++row) {
+    for (int half = 0; half < product.halves; ++half) {
+      float* sums = product.sums + row * product.sums_stride() + half * product.half_stride();
+      const T* values = bias + product.column_of(half, 0);
+      for_each_vector(product.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
+        store(sums + i, load(sums + i) + load(values + i, lanes));
+      });
+    }
+  }
+}
+
+void multiply(const Product& product) {
+  with_product(product.weights, [&](auto type, auto kernel) {
+    kernel.template multiply<decltype(type)>(product);
+    if (product.matrix.bias) add_bias<decltype(type)>(product);
+  });
+}
+
+constexpr Kernels kKernels{route, reduce, quantise, scratch_bytes, multiply, activate, add_term};
+
+}  // namespace
+}  // namespace moe::cpu

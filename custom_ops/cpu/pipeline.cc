@@ -1,0 +1,223 @@
+// Rows are cut into blocks, and each block's two products into strips of columns. Threads take the
+// strips in order, and wait only for the strips that their own depends on.
+//
+// No sum is ever split, so the bits depend neither on these cuts nor on who runs what.
+#include "cpu/pipeline.h"
+
+#include <numeric>
+
+#include "cpu/kernels.h"
+#include "cpu/memory.h"
+#include "cpu/threads.h"
+
+namespace moe::cpu {
+namespace {
+
+// A strip's float32 sums stay in the L2 cache, beside the weights that pass through it.
+constexpr int kStripSums = 64 << 10;
+constexpr int kMaxStripColumns = 4096;
+// Blocks run in waves whose activations stay in the last-level cache.
+constexpr int kWaveBytes = 4 << 20;
+// With this many rows, multiplying by a weight takes about as long as fetching it.
+constexpr int kBalancedRows = 12;
+constexpr int kDownPieces = 1;
+constexpr int kBlockRows = kMaxBlockRows;
+
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+struct Strip {
+  RowSpan block;
+  int64_t wave_row;  // where the block's activations are
+  bool is_down;
+  Range columns;    // of I, or of H if `is_down`
+  Range producers;  // the strips that write those activations
+  Range earlier;    // the previous block's strips that add to the same columns
+};
+
+std::vector<RowSpan> cut_into_blocks(const std::vector<RowSpan>& spans) {
+  std::vector<RowSpan> blocks;
+  blocks.reserve(spans.size());
+  for (const RowSpan& span : spans) {
+    const int64_t parts = ceil_div(span.count, kBlockRows);
+    for (int64_t part = 0; part < parts; ++part) {
+      const int64_t begin = span.count * part / parts, end = span.count * (part + 1) / parts;
+      blocks.push_back({span.expert, span.first + begin, end - begin});
+    }
+  }
+  return blocks;
+}
+
+// Wide strips stream best, so they are as wide as the cache and `pieces` allow. Each of the
+// `columns` has `sums_each` sums a row.
+int64_t strip_width(int64_t columns, int sums_each, int64_t rows, int64_t pieces) {
+  const int64_t widest = std::min<int64_t>(kStripSums / rows, kMaxStripColumns) / sums_each;
+  const int64_t units = ceil_div(columns, kColumnUnit);
+  const int64_t strips = round_up(ceil_div(units, widest / kColumnUnit), pieces);
+  return ceil_div(units, strips) * kColumnUnit;
+}
+
+// How many pieces of each block give every thread the same work, or enough for it not to matter.
+int64_t pieces_to_share(int64_t blocks, int threads) {
+  return std::min(threads / std::gcd<int64_t>(blocks, threads), ceil_div(8 * threads, blocks));
+}
+
+std::vector<Strip> plan_wave(const Pipeline& pipeline, const RowSpan* blocks, int64_t count,
+                             int threads) {
+  const int64_t hidden = pipeline.weights.hidden(), width = pipeline.weights.width();
+  const int64_t pieces = pieces_to_share(count, threads);
+  std::vector<Strip> strips;
+  const auto size = [&] { return static_cast<int64_t>(strips.size()); };
+
+  std::vector<Range> producers(count);
+  for (int64_t b = 0, wave_row = 0; b < count; wave_row += blocks[b++].count) {
+    const int64_t step = strip_width(width, 2, blocks[b].count, pieces);
+    producers[b].begin = size();
+    for (int64_t at = 0; at < width; at += step) {
+      strips.push_back({blocks[b], wave_row, false, {at, std::min(at + step, width)}, {}, {}});
+    }
+    producers[b].end = size();
+  }
+
+  int64_t previous_first = 0, previous_step = 0;
+  for (int64_t b = 0, wave_row = 0; b < count; wave_row += blocks[b++].count) {
+    // Blocks add to the output in turn. Where their times differ, a thread that had one to itself
+    // would keep the next waiting, so all threads share it.
+    const bool shared = pipeline.partial_sums && blocks[b].count > kBalancedRows;
+    const int64_t step =
+        strip_width(hidden, 1, blocks[b].count, shared ? threads * kDownPieces : pieces);
+    const int64_t first = size();
+    for (int64_t at = 0; at < hidden; at += step) {
+      Strip strip{blocks[b], wave_row, true, {at, std::min(at + step, hidden)}, producers[b], {}};
+      if (pipeline.partial_sums && b > 0) {
+        strip.earlier = {previous_first + at / previous_step,
+                         previous_first + ceil_div(strip.columns.end, previous_step)};
+      }
+      strips.push_back(strip);
+    }
+    previous_first = first;
+    previous_step = step;
+  }
+  return strips;
+}
+
+class Runner {
+ public:
+  Runner(const Pipeline& pipeline, int threads, int64_t block_rows, int64_t wave_rows,
+         Workspace& workspace)
+      : pipeline_(pipeline), weights_(pipeline.weights), threads_(threads) {
+    const int64_t widest = std::max(weights_.hidden(), 2 * weights_.width()) + 2 * kColumnUnit;
+    const int64_t sums =
+        std::min<int64_t>(block_rows * std::min<int64_t>(widest, kMaxStripColumns), kStripSums);
+    sums_bytes_ = round_up(sums * sizeof(float), kCacheLine) + block_rows * kCacheLine;
+    thread_bytes_ = sums_bytes_ + kernels_.scratch_bytes(weights_, block_rows);
+    const size_t activation_bytes = wave_rows * weights_.width() * size_of(weights_.dtype);
+    scratch_ = allocate<char>(workspace, threads * thread_bytes_ + activation_bytes);
+    activations_ = scratch_ + threads * thread_bytes_;
+  }
+
+  void run_wave(const std::vector<Strip>& strips) const {
+    std::vector<std::atomic<bool>> done(strips.size());
+    const auto wait = [&](Range range) {
+      for (int64_t i = range.begin; i < range.end; ++i) wait_for(done[i]);
+    };
+    for_each_item(strips.size(), threads_, [&](int64_t index, int thread) {
+      const Strip& strip = strips[index];
+      const void* inputs[kMaxBlockRows];
+      wait(strip.producers);
+      const Product product = product_of(strip, inputs, scratch_ + thread * thread_bytes_);
+      kernels_.multiply(product);
+      wait(strip.earlier);
+      if (strip.is_down) {
+        combine(strip, product);
+      } else {
+        kernels_.activate(product, activation(strip.wave_row, strip.columns.begin),
+                          weights_.width());
+      }
+      done[index].store(true, std::memory_order_release);
+    });
+  }
+
+ private:
+  RowUse use_of(int64_t row) const {
+    return pipeline_.uses ? pipeline_.uses[row] : RowUse{static_cast<int32_t>(row), 1, true, true};
+  }
+
+  void* activation(int64_t wave_row, int64_t column) const {
+    return element(activations_, weights_.dtype, wave_row * weights_.width() + column);
+  }
+
+  Product product_of(const Strip& strip, const void** inputs, char* scratch) const {
+    const int rows = strip.block.count;
+    for (int r = 0; r < rows; ++r) {
+      const int64_t token = use_of(strip.block.first + r).token;
+      inputs[r] = strip.is_down
+                      ? activation(strip.wave_row + r, 0)
+                      : element(pipeline_.input, weights_.dtype, token * weights_.hidden());
+    }
+    // The gate's and the up's columns lie in two halves, or else they alternate.
+    const int halves = !strip.is_down && weights_.activation == Activation::kSwiglu ? 2 : 1;
+    const int spread = strip.is_down ? 1 : 2 / halves;
+    return {weights_,
+            strip.is_down ? weights_.down : weights_.up_gate,
+            strip.block.expert,
+            rows,
+            inputs,
+            halves,
+            spread * strip.columns.begin,
+            spread * static_cast<int>(strip.columns.end - strip.columns.begin),
+            reinterpret_cast<float*>(scratch),
+            scratch + sums_bytes_};
+  }
+
+  void combine(const Strip& strip, const Product& product) const {
+    for (int r = 0; r < product.rows; ++r) {
+      const RowUse use = use_of(strip.block.first + r);
+      const int64_t at = use.token * weights_.hidden() + strip.columns.begin;
+      const DType from = use.is_first ? weights_.dtype : DType::kFloat32;
+      const DType to = use.is_last ? weights_.dtype : DType::kFloat32;
+      const void* earlier = use.is_first ? pipeline_.addend : pipeline_.partial_sums;
+      void* result = use.is_last ? pipeline_.output : pipeline_.partial_sums;
+      kernels_.add_term({product.sums + r * product.sums_stride(), use.weight,
+                         element(earlier, from, at), from, element(result, to, at), to},
+                        product.columns);
+    }
+  }
+
+  const Kernels& kernels_ = current_kernels();
+  const Pipeline& pipeline_;
+  const ExpertWeights& weights_;
+  int threads_;
+  size_t sums_bytes_;
+  size_t thread_bytes_;
+  char* scratch_;      // for each thread, its sums and then the kernels' scratch
+  void* activations_;  // [rows of a wave, I]
+};
+
+}  // namespace
+
+void run(const Pipeline& pipeline, Workspace& workspace) {
+  const ExpertWeights& weights = pipeline.weights;
+  const std::vector<RowSpan> blocks = cut_into_blocks(pipeline.spans);
+  int64_t rows = 0, block_rows = 0;
+  for (const RowSpan& block : blocks) {
+    rows += block.count;
+    block_rows = std::max(block_rows, block.count);
+  }
+  const int64_t activation_bytes = weights.width() * size_of(weights.dtype);
+  const int64_t wave_rows = std::clamp<int64_t>(kWaveBytes / activation_bytes, block_rows, rows);
+  const double expert_bytes = 3.0 * weights.hidden() * activation_bytes;
+  const int threads = threads_for(expert_bytes * (blocks.size() + 1.0 * rows / kBalancedRows));
+
+  const Runner runner(pipeline, threads, block_rows, wave_rows, workspace);
+  for (size_t begin = 0, end = 0; begin < blocks.size(); begin = end) {
+    for (int64_t room = wave_rows; end < blocks.size() && blocks[end].count <= room; ++end) {
+      room -= blocks[end].count;
+    }
+    runner.run_wave(plan_wave(pipeline, &blocks[begin], end - begin, threads));
+  }
+}
+
+}  // namespace moe::cpu

@@ -1,0 +1,55 @@
+// The primitives of plain.h for AVX-512, and those for pairs of bfloat16.
+#pragma once
+
+// GCC 12 warns of the intrinsics' own undefined vectors.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#define MOE_VECTOR_BYTES 64
+#define MOE_HAS_BFLOAT16_PAIRS
+#define MOE_HAS_NIBBLE_LOOKUP
+#include "cpu/simd/types.h"
+
+namespace moe::cpu {
+namespace {
+
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = 4;
+
+MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+MOE_INLINE Words widen(Shorts values) { return Words(_mm512_cvtepu16_epi32(__m256i(values))); }
+MOE_INLINE Shorts widen(Bytes values) { return Shorts(_mm256_cvtepu8_epi16(__m128i(values))); }
+MOE_INLINE Shorts narrow(Words values) { return Shorts(_mm512_cvtepi32_epi16(__m512i(values))); }
+
+MOE_INLINE Words cycle_shorts(const uint8_t* eight, int) {
+  return widen(Shorts(_mm256_broadcastsi128_si256(read<__m128i>(eight))));
+}
+
+MOE_INLINE Floats from_float16(Shorts values) { return _mm512_cvtph_ps(__m256i(values)); }
+MOE_INLINE Shorts to_float16(Floats values) {
+  return Shorts(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// Adds to each lane of `c` the two products of that lane's bfloat16 values.
+MOE_INLINE Floats multiply_add(ShortPairs a, ShortPairs b, Floats c) {
+  return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b));
+}
+
+// Rounds to bfloat16, with `low` first.
+MOE_INLINE ShortPairs to_pairs(Floats low, Floats high) {
+  return ShortPairs(_mm512_cvtne2ps_pbh(high, low));
+}
+
+// Entry 8i + w is the table's entry for nibble i of word w. The table holds its 16 entries twice.
+MOE_INLINE ShortPairs look_up_nibbles(const uint8_t* eight, ShortPairs table) {
+  const Words shifts = {0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12};
+  const Words nibbles = Words(_mm512_broadcast_i32x4(read<__m128i>(eight))) >> shifts;
+  return ShortPairs(_mm512_permutexvar_epi16(__m512i(nibbles), __m512i(table)));
+}
+
+}  // namespace
+}  // namespace moe::cpu
