@@ -7,12 +7,16 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
+import importlib.machinery
+import json
 import os
 import platform
+import runpy
 import shlex
 import shutil
+import site
 import subprocess
+import sys
 import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,16 +26,21 @@ from ninja import BIN_DIR, ninja_syntax
 
 ROOT = Path(__file__).resolve().parent
 SOURCES = ROOT / "custom_ops"
+PACKAGE = ROOT / "fastdeploy_moe"
+BUILD_FOLDER = ROOT / "build/ops"
 
+CXX = shlex.split(os.environ.get("CXX", "g++"))
 COMMON_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", f"-I{SOURCES}"]
 CXX_FLAGS = [*COMMON_FLAGS, "-fPIC", "-fvisibility=hidden", "-fopenmp", "-Wall", "-Wextra"]
+# Rounding must not depend on which copy of an inlined loop the compiler chose to fuse.
+CXX_FLAGS += ["-ffp-contract=off"]
 
 # custom_ops/cpu/isa/<name>.cc is built with these flags, and called only where they can run.
 ISA_FLAGS = {
     "x86_64": {
         "plain": [],
         "avx2": ["-mavx2", "-mfma", "-mf16c"],
-        "avx512_bf16": ["-march=cooperlake", "-mtune=generic"],
+        "avx512_bf16": ["-mfma", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"],
     },
     "aarch64": {"plain": [], "neon": [], "neon_bf16": ["-march=armv8.2-a+bf16"]},
 }
@@ -57,14 +66,36 @@ class Binding:
     library: str
     compile_flags: list[str]
     link_flags: list[str]
+    companion: Binding | None = None  # a second library, which holds no kernels
+
+
+def find_package(name: str) -> Path | None:
+    """Finds an installed package without the cost of importing it.
+
+    pip hides the user's packages from a build, but the ops must match the user's own Paddle.
+    """
+    folders = [*sys.path, *site.getsitepackages()]
+    if site.ENABLE_USER_SITE:
+        folders.append(site.getusersitepackages())
+    spec = importlib.machinery.PathFinder.find_spec(name, folders)
+    return Path(spec.origin).parent if spec and spec.origin else None
 
 
 def package_folder(name: str) -> Path:
-    """Finds an installed package without the cost of importing it."""
-    spec = importlib.util.find_spec(name)
-    if spec is None or not spec.submodule_search_locations:
-        raise SystemExit(f"This build needs the Python package '{name}', which is not installed.")
-    return Path(spec.submodule_search_locations[0])
+    if folder := find_package(name):
+        return folder
+    raise SystemExit(f"This build needs the Python package '{name}', which is not installed.")
+
+
+def paddle_release() -> dict[str, str]:
+    version = runpy.run_path(str(package_folder("paddle") / "version/__init__.py"))
+    if version["major"] in ("1", "2"):
+        raise SystemExit(f"This build needs Paddle 3, but {version['full_version']} is installed.")
+    return {key: version[key] for key in ("full_version", "cuda_version", "commit")}
+
+
+def paddle_has_cuda() -> bool:
+    return paddle_release()["cuda_version"] != "False"
 
 
 def cuda_home() -> Path:
@@ -80,12 +111,21 @@ def system_includes(*folders: Path | str) -> list[str]:
 
 def paddle_binding(cuda: bool) -> Binding:
     paddle = package_folder("paddle")
-    flags = system_includes(paddle / "include", paddle / "include/third_party")
-    flags += ["-DPADDLE_NO_PYTHON"]
+    headers = system_includes(paddle / "include", paddle / "include/third_party")
+    flags = [*headers, "-DPADDLE_NO_PYTHON"]
     if cuda:
         flags += ["-DPADDLE_WITH_CUDA", *system_includes(cuda_home() / "include")]
-    link = [f"-L{paddle / 'base'}", "-Wl,--no-as-needed", "-l:libpaddle.so", "-Wl,--as-needed"]
-    return Binding("paddle", "libfastdeploy_moe.so", flags, link)
+    # Python and C++ predictors both load these two, so the one library serves either.
+    link = [f"-L{paddle / 'libs'}", "-Wl,--no-as-needed", "-lphi", "-lcommon", "-Wl,--as-needed"]
+    if (paddle / "libs/libiomp5.so").exists():
+        link += ["-liomp5"]  # Paddle's own OpenMP runtime: a second would fight it for the cores
+    python = Binding(
+        "paddle/python",
+        f"_paddle_ops{sysconfig.get_config_var('EXT_SUFFIX')}",
+        headers + system_includes(sysconfig.get_path("include")),
+        [*link, f"-L{paddle / 'base'}", "-l:libpaddle.so"],
+    )
+    return Binding("paddle", "libfastdeploy_moe.so", flags, link, python)
 
 
 def dlpack_binding() -> Binding:
@@ -102,7 +142,7 @@ def command_line(words: Sequence[str | Path]) -> str:
 
 
 def compile_commands(binding: Binding, cuda: bool) -> dict[Path, list[str]]:
-    cxx = [*shlex.split(os.environ.get("CXX", "g++")), *CXX_FLAGS]
+    cxx = [*CXX, *CXX_FLAGS]
     commands = {}
     if cuda:  # first, since these take longest
         cutlass = package_folder("cutlass_library") / "source/include"
@@ -119,9 +159,20 @@ def compile_commands(binding: Binding, cuda: bool) -> dict[Path, list[str]]:
     return commands
 
 
-def build(binding: Binding, cuda: bool, destination: Path, build_folder: Path) -> Path:
-    """Builds one library and puts it in `destination`."""
-    link = [*shlex.split(os.environ.get("CXX", "g++")), "-shared", "-fopenmp"]
+def write_library(
+    ninja: ninja_syntax.Writer, name: str, commands: dict[Path, list[str]], link_flags: list[str]
+) -> None:
+    objects = []
+    for source, command in commands.items():
+        objects.append(f"{source.relative_to(SOURCES)}.o")
+        variables = {"compiler": command_line(command)}
+        ninja.build(objects[-1], "compile", str(source), variables=variables)
+    ninja.build(name, "link", objects, variables={"libraries": command_line(link_flags)})
+
+
+def build(binding: Binding, cuda: bool, destination: Path, build_folder: Path) -> list[Path]:
+    """Builds the binding's libraries and puts them in `destination`."""
+    link = [*CXX, "-shared", "-fopenmp"]
     libraries = list(binding.link_flags)
     if cuda:
         # A private, static runtime cannot clash with the version that the framework loaded.
@@ -132,28 +183,32 @@ def build(binding: Binding, cuda: bool, destination: Path, build_folder: Path) -
         ninja = ninja_syntax.Writer(file, width=10**6)
         compile_rule = "$compiler -MD -MF $out.d -c $in -o $out"
         ninja.rule("compile", compile_rule, "Compiling $out", depfile="$out.d", deps="gcc")
-        ninja.rule("link", f"{command_line(link)} $in {command_line(libraries)} -o $out", "Linking")
-        objects = []
-        for source, command in compile_commands(binding, cuda).items():
-            objects.append(f"{source.relative_to(SOURCES)}.o")
-            variables = {"compiler": command_line(command)}
-            ninja.build(objects[-1], "compile", str(source), variables=variables)
-        ninja.build(binding.library, "link", objects)
+        ninja.rule("link", f"{command_line(link)} $in $libraries -o $out", "Linking $out")
+        write_library(ninja, binding.library, compile_commands(binding, cuda), libraries)
+        names = [binding.library]
+        if companion := binding.companion:
+            command = [*CXX, *CXX_FLAGS, *companion.compile_flags]
+            commands = dict.fromkeys(sorted(SOURCES.glob(f"{companion.folder}/*.cc")), command)
+            write_library(ninja, companion.library, commands, companion.link_flags)
+            names.append(companion.library)
     jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
     subprocess.run([Path(BIN_DIR, "ninja"), "-C", build_folder, "-j", jobs], check=True)
 
-    # Replace the file, never overwrite it: a running process may have it mapped.
-    library = destination / binding.library
     destination.mkdir(parents=True, exist_ok=True)
-    library.unlink(missing_ok=True)
-    shutil.copy(build_folder / binding.library, library)
-    return library
+    for name in names:
+        # Replace the file, never overwrite it: a running process may have it mapped.
+        (destination / name).unlink(missing_ok=True)
+        shutil.copy(build_folder / name, destination / name)
+    return [destination / name for name in names]
 
 
-def paddle_has_cuda() -> bool:
-    import paddle
-
-    return bool(paddle.is_compiled_with_cuda())
+def build_paddle_ops(cuda: bool, destination: Path, build_folder: Path) -> list[Path]:
+    """Also records which Paddle the ops fit, since loading them into another could crash it."""
+    release = json.dumps(paddle_release())
+    libraries = build(paddle_binding(cuda), cuda, destination, build_folder)
+    record = destination / "built_for.json"
+    record.write_text(release)
+    return [*libraries, record]
 
 
 def main() -> None:
@@ -162,12 +217,15 @@ def main() -> None:
     )
     parser.add_argument("--dlpack", action="store_true", help="build the DLPack module instead")
     parser.add_argument("--cuda", action="store_true", help="include the CUDA kernels")
-    parser.add_argument("--destination", type=Path, default=ROOT / "fastdeploy_moe")
-    parser.add_argument("--build-folder", type=Path, default=ROOT / "build/ops")
+    parser.add_argument("--destination", type=Path, default=PACKAGE)
+    parser.add_argument("--build-folder", type=Path, default=BUILD_FOLDER)
     options = parser.parse_args()
-    cuda = options.cuda or (not options.dlpack and paddle_has_cuda())
-    binding = dlpack_binding() if options.dlpack else paddle_binding(cuda)
-    print("Built", build(binding, cuda, options.destination, options.build_folder))
+    folders = options.destination, options.build_folder
+    if options.dlpack:
+        files = build(dlpack_binding(), options.cuda, *folders)
+    else:
+        files = build_paddle_ops(options.cuda or paddle_has_cuda(), *folders)
+    print("Built", *files)
 
 
 if __name__ == "__main__":

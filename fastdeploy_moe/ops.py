@@ -6,29 +6,12 @@ All checks are in the native core, so that every caller gets the same ones.
 
 from __future__ import annotations
 
-import importlib.util
-from types import ModuleType
 from typing import Any
 
-from . import _dlpack
-
-Tensor = Any
-
-_PADDLE_TYPES: tuple[type, ...] = ()
-if importlib.util.find_spec("paddle"):
-    from . import _paddle
-
-    _PADDLE_TYPES = _paddle.TENSOR_TYPES
+from ._binding import Tensor, errors_rename, router_logits, run, untranslated
 
 
-def _binding(tensor: Tensor) -> ModuleType:
-    return _paddle if isinstance(tensor, _PADDLE_TYPES) else _dlpack
-
-
-def _run(name: str, *arguments: Any) -> Any:
-    return _binding(arguments[0]).run(name, *arguments)
-
-
+@untranslated
 def moe_route(
     gating_output: Tensor,
     top_k: int,
@@ -42,7 +25,7 @@ def moe_route(
     group_moe: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Chooses k experts a token. Returns int32 ids and float32 weights, both [T,k], best first."""
-    ids, weights = _run(
+    ids, weights = run(
         "moe_route",
         gating_output,
         correction_bias,
@@ -57,6 +40,7 @@ def moe_route(
     return ids, weights
 
 
+@untranslated
 def moe_experts(
     x: Tensor,
     topk_idx: Tensor,
@@ -74,7 +58,7 @@ def moe_experts(
     shared_output: Tensor | None = None,
 ) -> Tensor:
     """Dispatch, FFN and reduce for a given routing, with no permuted copy of x."""
-    return _run(
+    return run(
         "moe_experts",
         x,
         topk_idx,
@@ -92,6 +76,7 @@ def moe_experts(
     )[0]
 
 
+@untranslated
 def moe_shared_expert(
     x: Tensor,
     up_gate_proj_weight: Tensor,
@@ -103,7 +88,7 @@ def moe_shared_expert(
     activation: str = "swiglu",
 ) -> Tensor:
     """Applies one expert, whose weights have E = 1, to every token."""
-    return _run(
+    return run(
         "moe_shared_expert",
         x,
         up_gate_proj_weight,
@@ -131,7 +116,7 @@ def moe_expert_dispatch(
     topk_weight [T,k], topk_idx [T,k] and expert_idx_per_token [R].
     """
     return tuple(
-        _run(
+        run(
             "moe_expert_dispatch",
             input,
             gating_output,
@@ -166,7 +151,7 @@ def moe_expert_ffn(
     down_proj_in_scale, expert_idx_per_token and hadamard_block_size serve only w4a8 and w4afp8
     weights, which are refused. estimate_total_token_nums is a hint that the kernels do not need.
     """
-    return _run(
+    return run(
         "moe_expert_ffn",
         permute_input,
         tokens_expert_prefix_sum,
@@ -191,7 +176,7 @@ def moe_expert_reduce(
     routed_scaling_factor: float = 1.0,
 ) -> Tensor:
     """Sums each token's k rows, weighted, into [T,H]."""
-    return _run(
+    return run(
         "moe_expert_reduce",
         ffn_out,
         top_k_weight,
@@ -211,7 +196,7 @@ def moe_topk_select(
     enable_softmax_top_k_fused: bool,
 ) -> tuple[Tensor, Tensor]:
     """Softmax routing with int64 ids. The last flag changes nothing: the kernel is always fused."""
-    ids, weights = _run("moe_topk_select", gating_logits, bias, moe_topk, apply_norm_weight)
+    ids, weights = run("moe_topk_select", gating_logits, bias, moe_topk, apply_norm_weight)
     return ids, weights
 
 
@@ -225,7 +210,7 @@ def noaux_tc(
     routed_scaling_factor: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Group-limited routing of given scores. Returns dense weights [T,E], weights and int64 ids."""
-    dense, values, ids = _run(
+    dense, values, ids = run(
         "noaux_tc",
         scores,
         scores_with_bias,
@@ -238,6 +223,31 @@ def noaux_tc(
     return dense, values, ids
 
 
+def apply_softmax_routed_experts(
+    x: Tensor,
+    logits: Tensor,
+    up_gate: Tensor,
+    down: Tensor,
+    top_k: int,
+    renormalize: bool,
+    group_moe: bool,
+    **options: Any,
+) -> Tensor:
+    """What `fused_expert_moe` and `incubate.fused_moe` share."""
+    ids, weights = moe_route(logits, top_k, renormalize=renormalize, group_moe=group_moe)
+    # moe_experts never sees the logits, so it cannot tell that they are for other experts.
+    experts = {tensor.shape[0] for tensor in (up_gate, down) if getattr(tensor, "ndim", 0) == 3}
+    if len(experts) == 1 and len({*experts, logits.shape[-1]} - {-1}) > 1:
+        raise ValueError(
+            f"gate_weight must be for the {experts.pop()} experts of up_gate_proj_weight, "
+            f"but is for {logits.shape[-1]}"
+        )
+    return moe_experts(x, ids, weights, up_gate, down, **options)
+
+
+@errors_rename(
+    x="input", gating_output="gate_weight", top_k="moe_topk", renormalize="norm_topk_prob"
+)
 def fused_expert_moe(
     input: Tensor,
     gate_weight: Tensor,
@@ -253,14 +263,14 @@ def fused_expert_moe(
     group_moe: bool,
 ) -> Tensor:
     """The whole layer, with softmax routing by the float32 gate_weight [H,E]."""
-    logits = _binding(input).router_logits(input, gate_weight)
-    ids, weights = moe_route(logits, moe_topk, renormalize=norm_topk_prob, group_moe=group_moe)
-    return moe_experts(
+    return apply_softmax_routed_experts(
         input,
-        ids,
-        weights,
+        router_logits(input, gate_weight),
         up_gate_proj_weight,
         down_proj_weight,
+        moe_topk,
+        norm_topk_prob,
+        group_moe,
         up_gate_proj_bias=up_gate_proj_bias,
         down_proj_bias=down_proj_bias,
         up_gate_proj_scale=up_gate_proj_scale,
@@ -276,5 +286,5 @@ def moe_align_block_size(
 
     Returns sorted_ids, the expert of each block, and the padded total, all int32.
     """
-    sorted_ids, expert_ids, total = _run("moe_align_block_size", topk_ids, num_experts, block_size)
+    sorted_ids, expert_ids, total = run("moe_align_block_size", topk_ids, num_experts, block_size)
     return sorted_ids, expert_ids, total

@@ -4,12 +4,14 @@
 #include <vector>
 
 #include "execute.h"
+#include "paddle/common/ddim.h"
 #include "paddle/common/enforce.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
 
 // FastDeploy's macro, with a prefix of our own: Paddle aborts when a name is registered twice.
 #define PD_BUILD_STATIC_OP(name) PD_BUILD_OP(fastdeploy_moe_##name)
+#define PD_BUILD_STATIC_GRAD_OP(name) PD_BUILD_GRAD_OP(fastdeploy_moe_##name)
 
 namespace moe::paddle_binding {
 
@@ -55,18 +57,20 @@ Op parse(TensorAt tensor_at, const Attributes& attributes) {
   return op;
 }
 
-// Paddle picks the Python exception by this error code.
+// Paddle picks the Python exception by the code.
+[[noreturn]] inline void raise(common::ErrorCode code, std::string message) {
+  throw common::enforce::EnforceNotMet(common::ErrorSummary(code, std::move(message)),
+                                       "fastdeploy_moe", 0);
+}
+
 template <class Body>
 auto with_paddle_errors(Body body) {
-  using common::enforce::EnforceNotMet;
   try {
     return body();
   } catch (const ValueError& error) {
-    throw EnforceNotMet(common::ErrorSummary(common::ErrorCode::INVALID_ARGUMENT, error.what()),
-                        __FILE__, __LINE__);
+    raise(common::ErrorCode::INVALID_ARGUMENT, error.what());
   } catch (const TypeError& error) {
-    throw EnforceNotMet(common::ErrorSummary(common::ErrorCode::INVALID_TYPE, error.what()),
-                        __FILE__, __LINE__);
+    raise(common::ErrorCode::INVALID_TYPE, error.what());
   }
 }
 
@@ -148,13 +152,13 @@ std::vector<paddle::DataType> infer_dtypes(const std::vector<paddle::DataType>& 
 }
 
 template <class Op>
-std::vector<std::string> input_names() {
+std::vector<std::string> input_names(const char* suffix = "") {
   std::vector<std::string> names;
   Op op{};
   for_each_argument(op, [&](auto& argument, size_t position) {
     using Argument = std::decay_t<decltype(argument)>;
     if constexpr (kIsTensor<Argument>) {
-      const char* name = Op::kInputs[position];
+      const std::string name = std::string(Op::kInputs[position]) + suffix;
       names.push_back(std::is_same_v<Argument, Tensor> ? name : paddle::Optional(name));
     }
   });
