@@ -1,5 +1,9 @@
 """Mixture-of-Experts inference for PaddlePaddle."""
 
+from typing import Any
+
+from . import incubate
+from ._binding import HAS_PADDLE
 from .ops import (
     fused_expert_moe,
     moe_align_block_size,
@@ -13,8 +17,11 @@ from .ops import (
     noaux_tc,
 )
 
+__version__ = "0.1.0"
+
 __all__ = [
     "fused_expert_moe",
+    "incubate",
     "moe_align_block_size",
     "moe_expert_dispatch",
     "moe_expert_ffn",
@@ -25,3 +32,15 @@ __all__ = [
     "moe_topk_select",
     "noaux_tc",
 ]
+
+if HAS_PADDLE:
+    from ._library import library_path
+    from .layer import FusedMoE
+
+    __all__ += ["FusedMoE", "library_path"]
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("FusedMoE", "library_path"):
+            raise ImportError(f"fastdeploy_moe.{name} needs PaddlePaddle, which is not installed")
+        raise AttributeError(f"module 'fastdeploy_moe' has no attribute '{name}'")

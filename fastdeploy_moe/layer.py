@@ -1,0 +1,229 @@
+"""`FusedMoE`: a router and its experts as one Paddle layer."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+
+from . import checkpoints, quantization
+from ._binding import Tensor, errors_rename, router_logits
+from ._paddle import cast_under_amp
+from ._weights import PinnedWeight, Weight, to_tensor
+from .config import FP8, MATRICES, PARAMETERS, ROUTER_PARAMETERS, SCALES, LayerConfig, dtype_name
+from .ops import moe_experts, moe_route, moe_shared_expert
+
+
+class FusedMoE(paddle.nn.Layer):
+    """A Mixture-of-Experts block for inference, from [T,H] or [B,S,H] to the same shape.
+
+    The arguments become attributes. A parameter that the options do not call for is None.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        moe_intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        scoring: str = "softmax",
+        use_correction_bias: bool = False,
+        n_group: int = 1,
+        topk_group: int = 1,
+        renormalize: bool = True,
+        routed_scaling_factor: float = 1.0,
+        shared_intermediate_size: int = 0,
+        activation: str = "swiglu",
+        with_bias: bool = False,
+        dtype: Any = "bfloat16",
+    ) -> None:
+        self._configure(
+            LayerConfig(
+                hidden_size,
+                moe_intermediate_size,
+                num_experts,
+                top_k,
+                scoring,
+                use_correction_bias,
+                n_group,
+                topk_group,
+                renormalize,
+                routed_scaling_factor,
+                shared_intermediate_size,
+                activation,
+                with_bias,
+            )
+        )
+        dtype = dtype_name(dtype)
+        shapes = self.config.parameter_shapes()
+        self._hold({name: _random_weight(name, shape, dtype) for name, shape in shapes.items()})
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str],
+        layer: int,
+        *,
+        dtype: Any = "bfloat16",
+        revision: str | None = None,
+    ) -> FusedMoE:
+        """Loads the MoE block of decoder layer `layer` from a folder or a Hugging Face model id."""
+        block = checkpoints.Block(source, layer, revision)
+        arrays = block.read(dtype_name(dtype))
+        tensors = {name: to_tensor(array) for name, array in arrays.items()}
+        quant_method = FP8 if "down_proj_weight_scale" in tensors else "none"
+        return cls._assemble(block.config, tensors, quant_method)
+
+    def quantize(self, quant_method: str, *, group_size: int = -1) -> FusedMoE:
+        """A new layer whose experts are quantised, the shared one too. The router stays float32."""
+        if self.quant_method != "none":
+            raise ValueError(f"this layer is already quantised, with {self.quant_method}")
+        quantization.check_method(self.config, quant_method, group_size)
+        tensors = {}
+        for name, weight in self.named_parameters():
+            if name in MATRICES:
+                tensors[name], tensors[f"{name}_scale"] = quantization.quantize_matrices(
+                    name, weight.detach(), quant_method, group_size
+                )
+            else:
+                tensors[name] = copy.deepcopy(weight.detach())
+        return self._assemble(self.config, tensors, quant_method)
+
+    @property
+    def config(self) -> LayerConfig:
+        return LayerConfig(*(getattr(self, f.name) for f in dataclasses.fields(LayerConfig)))
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights: int32 and float32, both [T,k]."""
+        return self._choose(router_logits(x, self.gate_weight, self.gate_bias))
+
+    def forward(
+        self, x: Tensor, topk_idx: Tensor | None = None, topk_weight: Tensor | None = None
+    ) -> Tensor:
+        """With topk_idx and topk_weight, replays that routing instead of asking the router."""
+        if topk_idx is None and topk_weight is None:
+            topk_idx, topk_weight = self.route(x)
+        x = self._as_input(x)
+        return self._routed_experts(x, topk_idx, topk_weight, self._shared_expert(x))
+
+    def astype(self, dtype: Any = None) -> FusedMoE:
+        # In Paddle 3.3 the inherited method casts nothing.
+        self.to(dtype=dtype_name(dtype))
+        return self
+
+    def extra_repr(self) -> str:
+        options = {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(LayerConfig)
+            if getattr(self, field.name) != field.default
+        }
+        options["quant_method"] = self.quant_method
+        return ", ".join(f"{name}={value!r}" for name, value in options.items())
+
+    @classmethod
+    def _assemble(
+        cls, config: LayerConfig, tensors: Mapping[str, Tensor], quant_method: str
+    ) -> FusedMoE:
+        """A layer that holds these tensors themselves, with no random ones made first."""
+        layer = cls.__new__(cls)
+        layer._configure(config, quant_method)
+        layer._hold(tensors)
+        return layer
+
+    @errors_rename(gating_output="the layer (num_experts)")
+    def _configure(self, config: LayerConfig, quant_method: str = "none") -> None:
+        if not paddle.in_dynamic_mode():
+            raise RuntimeError("create FusedMoE in dynamic mode, then export it with paddle.jit")
+        super().__init__()
+        self.__dict__.update(dataclasses.asdict(config), **dict.fromkeys(PARAMETERS))
+        self.quant_method = quant_method
+        # Refuses bad routing options before any weight is allocated.
+        self._choose(paddle.empty([0, config.num_experts], "float32"))
+
+    def _hold(self, tensors: Mapping[str, Tensor]) -> None:
+        pinned = {*ROUTER_PARAMETERS, *(SCALES if self.quant_method == FP8 else ())}
+        for name in filter(tensors.__contains__, PARAMETERS):
+            keeps_dtype = name in pinned or f"{name}_scale" in tensors
+            setattr(self, name, (PinnedWeight if keeps_dtype else Weight).holding(tensors[name]))
+
+    def _apply(self, func: Any, *arguments: Any, **keywords: Any) -> None:
+        # to(), bfloat16() and amp.decorate() all cast through this, also on an enclosing layer.
+        def convert(tensor: Tensor, device: Any, dtype: Any, blocking: Any) -> Any:
+            dtype = None if isinstance(tensor, PinnedWeight) else dtype
+            return func(tensor, device, dtype, blocking)
+
+        super()._apply(convert, *arguments, **keywords)
+
+    def _as_input(self, x: Tensor) -> Tensor:
+        if self.quant_method == FP8:  # whose weights and scales serve any dtype
+            return x
+        like = self.down_proj_weight if self.quant_method == "none" else self.down_proj_weight_scale
+        return x if getattr(x, "dtype", None) == like.dtype else cast_under_amp(x, like)
+
+    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return moe_route(
+            logits,
+            self.top_k,
+            scoring=self.scoring,
+            correction_bias=self.gate_correction_bias,
+            n_group=self.n_group,
+            topk_group=self.topk_group,
+            renormalize=self.renormalize,
+            routed_scaling_factor=self.routed_scaling_factor,
+        )
+
+    def _shared_expert(self, x: Tensor) -> Tensor | None:
+        up_gate = self.shared_up_gate_proj_weight
+        if up_gate is None:
+            return None
+        # An FP8 checkpoint may leave its shared expert unquantised.
+        scale = self.shared_up_gate_proj_weight_scale
+        return moe_shared_expert(
+            x,
+            up_gate,
+            self.shared_down_proj_weight,
+            up_gate_proj_scale=scale,
+            down_proj_scale=self.shared_down_proj_weight_scale,
+            quant_method="none" if scale is None else self.quant_method,
+            activation=self.activation,
+        )
+
+    def _routed_experts(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weight: Tensor,
+        shared_output: Tensor | None,
+    ) -> Tensor:
+        return moe_experts(
+            x,
+            topk_idx,
+            topk_weight,
+            self.up_gate_proj_weight,
+            self.down_proj_weight,
+            up_gate_proj_bias=self.up_gate_proj_bias,
+            down_proj_bias=self.down_proj_bias,
+            up_gate_proj_scale=self.up_gate_proj_weight_scale,
+            down_proj_scale=self.down_proj_weight_scale,
+            quant_method=self.quant_method,
+            activation=self.activation,
+            shared_output=shared_output,
+        )
+
+
+def _random_weight(name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
+    # A matrix keeps its input's variance. The router starts with no preference among experts.
+    bound = (3 / shape[-2]) ** 0.5 if name.endswith("weight") else 0.01
+    initializers = paddle.nn.initializer
+    return paddle.create_parameter(
+        list(shape),
+        "float32" if name in ROUTER_PARAMETERS else dtype,
+        default_initializer=(
+            initializers.Constant() if name == "gate_bias" else initializers.Uniform(-bound, bound)
+        ),
+    ).detach()
