@@ -168,8 +168,9 @@ struct Choices {
   MOE_INLINE int64_t slots() const { return tokens * top_k; }
 
   // The local expert of slot t*k + j, or kSkipped, or kInvalid.
-  MOE_INLINE int expert_of(int64_t slot) const {
-    const int64_t id = ids[slot];
+  MOE_INLINE int expert_of(int64_t slot) const { return local_expert(ids[slot]); }
+
+  MOE_INLINE int local_expert(int64_t id) const {
     if (id < 0) return kSkipped;
     if (id >= all_experts) return kInvalid;
     const int local = expert_map ? expert_map[id] : static_cast<int>(id);

@@ -1,0 +1,100 @@
+// Element types, and moving them 16 bytes at a time.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "cuda/gpu.cuh"
+
+namespace moe::cuda {
+
+using BFloat16 = __nv_bfloat16;
+using Float16 = __half;
+
+inline constexpr int kVectorBytes = 16;
+
+template <class T, int kCount = kVectorBytes / sizeof(T)>
+struct alignas(kCount * sizeof(T)) Vector {
+  static constexpr int kSize = kCount;
+  T at[kCount];
+};
+
+// Whether rows of `row_bytes` from `data` on all start on a 16-byte boundary.
+MOE_INLINE bool is_vector_aligned(const void* data, int64_t row_bytes) {
+  return (reinterpret_cast<uintptr_t>(data) | row_bytes) % kVectorBytes == 0;
+}
+
+// Calls body(T{}) with the C++ type of a 16-bit dtype.
+template <class Body>
+auto with_half_type(DType dtype, Body body) {
+  return dtype == DType::kBFloat16 ? body(BFloat16{}) : body(Float16{});
+}
+
+template <class Body>
+auto with_float_type(DType dtype, Body body) {
+  return dtype == DType::kFloat32 ? body(float{}) : with_half_type(dtype, body);
+}
+
+// Two 16-bit values in one register, as the tensor cores hold them.
+template <class T>
+using Pair = std::conditional_t<std::is_same_v<T, BFloat16>, __nv_bfloat162, __half2>;
+
+template <class To, class From>
+__device__ __forceinline__ To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(to));
+  return to;
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+  } else {
+    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+  }
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a copy of `bytes` (0 to 16) and fills the rest of the vector with zeros.
+// The libraries' wrappers take only a constant size, or all or nothing.
+__device__ __forceinline__ void copy_vector_async(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes)
+               : "memory");
+}
+
+// A thread for each vector of each token's row. Short rows share a block.
+struct RowGrid {
+  static constexpr int kThreads = 128;
+
+  int64_t tokens;
+  int64_t vectors;
+  unsigned blocks_per_row;
+
+  RowGrid(int64_t tokens, int64_t vectors)
+      : tokens(tokens), vectors(vectors), blocks_per_row(ceil_div(vectors, kThreads)) {}
+
+  Grid grid() const {
+    unsigned across = kThreads;
+    while (across / 2 >= vectors) across /= 2;
+    const unsigned down = kThreads / across;
+    return {ceil_div(tokens, down) * blocks_per_row, dim3(across, down)};
+  }
+
+  __device__ int64_t token() const {
+    return int64_t(blockIdx.x / blocks_per_row) * blockDim.y + threadIdx.y;
+  }
+  __device__ int64_t vector() const {
+    return int64_t(blockIdx.x % blocks_per_row) * blockDim.x + threadIdx.x;
+  }
+  __device__ bool has_work() const { return token() < tokens && vector() < vectors; }
+};
+
+}  // namespace moe::cuda

@@ -1,0 +1,129 @@
+// The FFN on rows that the caller has ordered by expert.
+#include "cuda/ffn/plan.cuh"
+#include "cuda/ffn/schedule.cuh"
+#include "cuda/hopper/gemv.cuh"
+
+namespace moe::cuda {
+namespace {
+
+constexpr uint16_t kNanBits = 0x7fff;  // in both 16-bit types
+
+// The caller's counts, which nothing trusts until all_valid() has seen them.
+struct RowCounts {
+  RowLayout layout;
+  Indices counts;
+  int experts;
+  int rows;
+
+  explicit RowCounts(const FfnTask& task)
+      : layout(task.layout), counts(task.counts), experts(task.weights.experts), rows(task.rows) {}
+
+  __device__ int64_t sum_before(int expert) const { return expert ? counts[expert - 1] : 0; }
+
+  __device__ bool is_valid(int expert) const {
+    if (layout == RowLayout::kOneExpert) return true;
+    const int64_t count = counts[expert];
+    if (layout == RowLayout::kPadded) return count >= 0 && count <= rows / experts;
+    return count >= sum_before(expert) && count <= rows;
+  }
+
+  // Called by a whole block.
+  __device__ bool all_valid() const {
+    bool valid = true;
+    for (int expert = threadIdx.x; expert < experts; expert += blockDim.x) valid &= is_valid(expert);
+    return __syncthreads_and(valid);
+  }
+
+  __device__ RowRange range_of(int expert) const {
+    if (layout == RowLayout::kOneExpert) return {0, rows};
+    if (layout == RowLayout::kPadded) return {rows / experts * expert, int(counts[expert])};
+    return {int(sum_before(expert)), int(counts[expert] - sum_before(expert))};
+  }
+
+  // Rows from here on belong to no expert, and are zero.
+  __device__ int first_idle_row() const {
+    return layout == RowLayout::kPrefixSums ? int(counts[experts - 1]) : rows;
+  }
+};
+
+// The first block writes the schedule. All of them fill the rows that no tile will.
+__global__ void __launch_bounds__(kSortThreads)
+    schedule_kernel(RowCounts counts, Schedule* schedule, int tile_rows, Rows result) {
+  await_inputs();
+  admit_next_kernel();
+  const bool valid = counts.all_valid();
+  if (blockIdx.x == 0) {
+    write_schedule(schedule, counts.experts, tile_rows,
+                   [&](int expert) { return valid ? counts.range_of(expert) : RowRange{}; });
+  }
+  const uint32_t filler = valid ? 0 : kNanBits * 0x10001u;
+  const int64_t vectors = result.pitch / kHalvesPerVector;
+  for (int64_t i = (valid ? counts.first_idle_row() : 0) * vectors + blockIdx.x * kSortThreads + threadIdx.x;
+       i < counts.rows * vectors; i += gridDim.x * kSortThreads) {
+    static_cast<uint4*>(result.data)[i] = {filler, filler, filler, filler};
+  }
+}
+
+// For a result whose rows had to be padded. A block takes a row at a time.
+__global__ void unpad_kernel(RowCounts counts, Rows result, uint16_t* output, int64_t hidden) {
+  await_inputs();
+  admit_next_kernel();
+  const bool has_gaps = counts.layout == RowLayout::kPadded && counts.all_valid();
+  const int slots = counts.rows / counts.experts;
+  for (int64_t row = blockIdx.x; row < counts.rows; row += gridDim.x) {
+    if (has_gaps && row % slots >= counts.counts[row / slots]) continue;
+#pragma unroll 8
+    for (int64_t i = threadIdx.x; i < hidden; i += blockDim.x) {
+      output[row * hidden + i] = static_cast<const uint16_t*>(result.data)[row * result.pitch + i];
+    }
+  }
+}
+
+// One block. Idle rows get a negative id, and all rows an invalid one if the counts are bad.
+__global__ void expert_of_row_kernel(RowCounts counts, int* ids) {
+  admit_next_kernel();
+  await_inputs();
+  const bool valid = counts.all_valid();
+  for (int row = (valid ? counts.first_idle_row() : 0) + threadIdx.x; row < counts.rows; row += blockDim.x) {
+    ids[row] = valid ? -1 : counts.experts;
+  }
+  for (int expert = threadIdx.x; valid && expert < counts.experts; expert += blockDim.x) {
+    const auto [first, count] = counts.range_of(expert);
+    for (int row = first; row < first + count; ++row) ids[row] = expert;
+  }
+}
+
+// Each row is a token with a single slot.
+void run_rows_as_gemv(const Gpu& gpu, Workspace& workspace, const FfnTask& task) {
+  const int experts = task.weights.experts;
+  int* ids = allocate<int>(workspace, task.rows);
+  gpu.launch(expert_of_row_kernel, {1, kSortThreads}, RowCounts(task), ids);
+  const Choices choices{task.rows, 1, experts, experts, ids};
+  hopper::run_as_gemv(gpu, workspace, {task.weights, choices, task.input, nullptr, nullptr, task.output});
+}
+
+}  // namespace
+
+void run(const FfnTask& task, Workspace& workspace, Queue queue) {
+  if (task.rows == 0) return;
+  const Gpu gpu(queue);
+  if (uses_hopper(gpu) && task.layout != RowLayout::kPadded && hopper::prefers_gemv(task.weights, task.rows, 1)) {
+    return run_rows_as_gemv(gpu, workspace, task);
+  }
+
+  // Rows that are to be left alone cannot lend their memory to an aligned copy of the input.
+  const int64_t hidden = task.weights.hidden();
+  const bool in_place = is_vector_aligned(task.input, 2 * hidden);
+  FfnPlan ffn(gpu, workspace, task.weights, task.rows, in_place ? task.output : nullptr);
+  ffn.set_input(task.input, task.rows, nullptr);
+
+  const RowCounts counts(task);
+  const int64_t fill_blocks = std::min<int64_t>(ceil_div(task.rows, 64), gpu.multiprocessors());
+  gpu.launch(schedule_kernel, {fill_blocks, kSortThreads}, counts, ffn.schedule(), ffn.tile_rows(), ffn.result());
+  ffn.run();
+  if (in_place) return;
+  const Grid rows{std::min<int64_t>(task.rows, 16 * gpu.multiprocessors()), RowGrid::kThreads};
+  gpu.launch(unpad_kernel, rows, counts, ffn.result(), static_cast<uint16_t*>(task.output), hidden);
+}
+
+}  // namespace moe::cuda

@@ -1,0 +1,86 @@
+// The two matrix products of the expert FFN, cut into tiles.
+//
+// Weights are the tensor cores' M operand and tokens their N operand, so a tile's row count moves
+// in steps of 8. Four warps compute a panel: two strips of 64 weight columns, for one row tile.
+#pragma once
+
+#include "cuda/elements.cuh"
+
+namespace moe::cuda {
+
+inline constexpr int kRowStep = 8;
+inline constexpr int kStripColumns = 64;
+inline constexpr int kStrips = 2;
+inline constexpr int kPanelThreads = 4 * kWarp;
+inline constexpr int kBlockDepth = 64;  // inputs in one pipeline stage
+inline constexpr int kMmaDepth = 16;
+inline constexpr int kMmaSteps = kBlockDepth / kMmaDepth;
+inline constexpr int kSwizzleBytes = 128;  // one row of a tile in shared memory
+inline constexpr int kHalvesPerVector = kVectorBytes / 2;
+
+// Consecutive rows of one expert.
+struct alignas(16) RowTile {
+  int expert;
+  int first_row;
+  int rows;
+  int finished_panels;  // of the first product; the second waits for them
+};
+
+// Written on the GPU, since the host never learns how many rows each expert has.
+struct alignas(16) Schedule {
+  int row_tiles;
+  int finished_panels;  // over all row tiles
+  unsigned next_ticket;
+
+  __device__ RowTile* tiles() { return reinterpret_cast<RowTile*>(this + 1); }
+};
+
+// 16-bit rows that start on 16-byte boundaries.
+struct Rows {
+  void* data;
+  int64_t pitch;  // in elements
+};
+
+enum class Epilogue { kSwiglu, kSwigluOai, kLinear };
+
+struct Product {
+  Projection weights;
+  Epilogue epilogue;
+  Rows input;
+  const int* source_rows;  // optional: row r is read from input row source_rows[r]
+  Rows output;
+
+  MOE_INLINE int blocks() const { return ceil_div(int(weights.inputs), kBlockDepth); }
+  MOE_INLINE int panels() const { return ceil_div(int(weights.outputs), kStrips * kStripColumns); }
+
+  // A SwiGLU panel pairs a strip of gate columns with the matching strip of up columns.
+  MOE_INLINE int strip_column(int panel, int strip) const {
+    if (epilogue == Epilogue::kSwiglu) return panel * kStripColumns + strip * int(weights.outputs / 2);
+    return (panel * kStrips + strip) * kStripColumns;
+  }
+};
+
+struct FfnProblem {
+  int experts;
+  DType dtype;
+  WeightFormat format;
+  int64_t rows;
+  int tile_rows;  // the most in a row tile
+  Product up, down;
+  bool output_overwrites_input;
+  Schedule* schedule;
+
+  int64_t most_row_tiles() const { return std::min<int64_t>(experts, rows) + rows / tile_rows; }
+};
+
+// Where vector `vector` of row `row` lies in a tile with the 128-byte swizzle.
+__device__ __forceinline__ int swizzled(int row, int vector) {
+  return row * kSwizzleBytes + (vector ^ (row % 8)) * kVectorBytes;
+}
+
+// How many bytes of the vector that starts at element `first` are inside a row of `length`.
+__device__ __forceinline__ int bytes_inside(int first, int length) {
+  return 2 * max(0, min(length - first, kHalvesPerVector));
+}
+
+}  // namespace moe::cuda

@@ -1,0 +1,179 @@
+// The quantised weight formats. They expand to 16 bits on the way into registers.
+#pragma once
+
+#include <cuda_pipeline_primitives.h>
+
+#include "cuda/ffn/formats.cuh"
+
+namespace moe::cuda {
+
+// (bits & kMask) | kSet in one instruction. Left to itself, the compiler spends one on each constant.
+template <uint32_t kMask, uint32_t kSet, bool kInvert = false>
+__device__ __forceinline__ uint32_t mask_and_set(uint32_t bits) {
+  constexpr int kTable = ((kInvert ? 0x0f : 0xf0) & 0xcc) | 0xaa;
+  asm("lop3.b32 %0, %0, %1, %2, %3;" : "+r"(bits) : "n"(kMask), "n"(kSet), "n"(kTable));
+  return bits;
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t subtract(uint32_t a, uint32_t b) {
+  return bit_cast<uint32_t>(__hsub2(bit_cast<Pair<T>>(a), bit_cast<Pair<T>>(b)));
+}
+
+// weight_quantize's two layouts. A row of the byte matrix interleaves 2 or 4 columns, in the order
+// in which the tensor cores want them, so that ldmatrix hands each lane its own values.
+template <class T, int kBits>
+struct Integer : Boxed<Integer<T, kBits>, kStripColumns * kBits / 16, kSwizzleBytes> {
+  using Element = T;
+  static constexpr bool kScaled = true;
+  static constexpr int kColumnsPerRow = 16 / kBits;
+  static constexpr int kVectorsPerColumn = kBits / 2;
+
+  static MOE_INLINE ByteMatrix matrix(const Projection& p) {
+    return {p.outputs / kColumnsPerRow, 2 * p.inputs};
+  }
+  static __device__ BoxOrigin origin(int column, int block) {
+    return {column / kColumnsPerRow, block * kSwizzleBytes};
+  }
+
+  // One scale for a whole column is left to the epilogue, where it is free and exact.
+  static MOE_INLINE bool has_column_scales(const Projection& p) { return p.group_size >= p.inputs; }
+
+  // Called by eight lanes.
+  static __device__ void copy_scales(char* to, const Strip& strip, int lane) {
+    const Projection& p = strip.weights;
+    if (has_column_scales(p) || strip.column >= p.outputs) return;
+    const int shift = p.group_size == kBlockDepth ? 0 : 1;
+    const int64_t groups = (p.inputs / kBlockDepth + shift) >> shift;
+    const T* from = static_cast<const T*>(p.scale) +
+                    (strip.expert * groups + (strip.block >> shift)) * p.outputs + strip.column;
+    copy_vector_async(to + lane * kVectorBytes, from + lane * kHalvesPerVector, kVectorBytes);
+  }
+
+  // The low bits of each half of `bits`, less the stored offset. They become the mantissa of a
+  // float whose last place is worth one.
+  static __device__ uint32_t expand(uint32_t bits) {
+    constexpr bool kWideMantissa = std::is_same_v<T, Float16>;
+    constexpr uint32_t kBoth = 0x00010001;
+    constexpr uint32_t kUnit = (kWideMantissa ? 0x6400 : 0x4300) * kBoth;
+    constexpr uint32_t kOffset = (1 << (kBits - 1)) * kBoth;
+    if constexpr (kBits == 4 || kWideMantissa) {
+      return subtract<T>(mask_and_set<2 * kOffset - kBoth, kUnit>(bits), kUnit | kOffset);
+    } else {
+      // bfloat16 has room for seven bits. The eighth picks 128 or 256 as what to subtract.
+      return subtract<T>(mask_and_set<kOffset - kBoth, kUnit>(bits),
+                         mask_and_set<kOffset, kUnit, true>(bits));
+    }
+  }
+
+  static __device__ void load(const char* from, const char* scales, const Strip& strip,
+                              Fragments& to) {
+    // Word w of a lane is vector w % kVectorsPerColumn of its column in half w / kVectorsPerColumn.
+    uint32_t words[kVectorsPerColumn / 2][4];
+#pragma unroll
+    for (int i = 0; i < kVectorsPerColumn / 2; ++i) {
+      const int word = 4 * i + lane_index() / 8;
+      const int column = 16 * warp_of_panel() + word / kVectorsPerColumn * 8 + lane_index() % 8;
+      const int vector = column % kColumnsPerRow * kVectorsPerColumn + word % kVectorsPerColumn;
+      load_matrices(from + swizzled(column / kColumnsPerRow, vector), words[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kMmaSteps; ++i) {
+      const int pair = i / 2, word = i % 2 * kVectorsPerColumn + pair / kColumnsPerRow;
+      to[i / 4][i % 4] = expand(words[word / 4][word % 4] >> (pair % kColumnsPerRow * kBits));
+    }
+    if (has_column_scales(strip.weights)) return;
+#pragma unroll
+    for (int i = 0; i < 4 * kMmaSteps; ++i) {
+      const T scale = reinterpret_cast<const T*>(scales)[fragment_column(i % 2)];
+      uint32_t& pair = to[i / 4][i % 4];
+      pair = bit_cast<uint32_t>(__hmul2(bit_cast<Pair<T>>(pair), Pair<T>(scale, scale)));
+    }
+  }
+};
+
+// What the two FP8 layouts share: a float32 scale for each 128x128 block.
+template <class T>
+struct BlockScaled {
+  using Element = T;
+  static constexpr bool kScaled = true;
+
+  static MOE_INLINE bool has_column_scales(const Projection&) { return false; }
+  static MOE_INLINE ByteMatrix matrix(const Projection& p) { return {p.outputs, p.inputs}; }
+  static __device__ BoxOrigin origin(int column, int block) { return {column, block * kBlockDepth}; }
+
+  // A strip may straddle two blocks.
+  static __device__ void copy_scales(char* to, const Strip& strip, int lane) {
+    const Projection& p = strip.weights;
+    const int rows = ceil_div(int(p.outputs), kFloat8Block), row = strip.column / kFloat8Block + lane;
+    if (lane >= 2 || row >= rows) return;
+    const int64_t index = (int64_t{strip.expert} * rows + row) * ceil_div(int(p.inputs), kFloat8Block) +
+                          strip.block * kBlockDepth / kFloat8Block;
+    __pipeline_memcpy_async(to + lane * sizeof(float), static_cast<const float*>(p.scale) + index,
+                            sizeof(float));
+  }
+
+  // bytes_of(i) has the two values of register i in the high bytes of its halves.
+  template <class BytesOf>
+  static __device__ void expand(const char* scales, const Strip& strip, Fragments& to,
+                                BytesOf bytes_of) {
+    constexpr bool kIsFloat16 = std::is_same_v<T, Float16>;
+    // Moving the fields into place leaves the value short by the difference in exponent bias.
+    constexpr int kShift = kIsFloat16 ? 1 : 4;
+    const Pair<T> rebias = bit_cast<Pair<T>>(pack<T>(0x1p120f, 0x1p120f));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int block = (strip.column % kFloat8Block + fragment_column(half)) / kFloat8Block;
+      const float scale = reinterpret_cast<const float*>(scales)[block] * (kIsFloat16 ? 0x1p8f : 1.0f);
+      // In two terms, or the scale's rounding would bias the whole block.
+      const auto high = bit_cast<Pair<T>>(pack<T>(scale, scale));
+      const auto low = bit_cast<Pair<T>>(pack<T>(scale - float(high.x), scale - float(high.x)));
+#pragma unroll
+      for (int i = half; i < 4 * kMmaSteps; i += 2) {
+        const uint32_t bytes = bytes_of(i);
+        auto value = bit_cast<Pair<T>>((bytes & 0x80008000) | (bytes & 0x7f007f00) >> kShift);
+        if constexpr (!kIsFloat16) value = __hmul2(value, rebias);
+        to[i / 4][i % 4] = bit_cast<uint32_t>(__hfma2(value, high, __hmul2(value, low)));
+      }
+    }
+  }
+};
+
+// FP8 [N,K] with aligned rows.
+template <class T>
+struct Float8 : Boxed<Float8<T>, kStripColumns, kBlockDepth>, BlockScaled<T> {
+  static __device__ void load(const char* from, const char* scales, const Strip& strip,
+                              Fragments& to) {
+    // The four lanes of a column read the same vector, and each picks its two pairs.
+    const int picker = 0x1100 + lane_index() % 4 * 0x2222;
+    BlockScaled<T>::expand(scales, strip, to, [&](int i) {
+      const auto words = *reinterpret_cast<const uint4*>(from + Float8::offset(fragment_column(i % 2), i / 4));
+      return i / 2 % 2 ? __byte_perm(words.z, words.w, picker) : __byte_perm(words.x, words.y, picker);
+    });
+  }
+};
+
+// FP8 [N,K] of any size and address. What follows a row's end is finite, and meets zeros.
+template <class T>
+struct Float8Unaligned : Unaligned<kBlockDepth>, BlockScaled<T> {
+  static __device__ Source source(const Strip& strip) {
+    return locate(strip, Float8<T>::matrix(strip.weights), Float8<T>::origin(strip.column, strip.block));
+  }
+
+  template <int kThreads>
+  static __device__ void copy_strip(char* to, const Strip& strip) {
+    copy<kThreads>(to, source(strip));
+  }
+
+  static __device__ void load(const char* from, const char* scales, const Strip& strip,
+                              Fragments& to) {
+    BlockScaled<T>::expand(scales, strip, to, [&](int i) {
+      const int column = fragment_column(i % 2);
+      const auto* pair = reinterpret_cast<const uint8_t*>(from) + column * kPitch +
+                         source(strip).skip(column) + i / 2 * 8 + lane_index() % 4 * 2;
+      return uint32_t(pair[0]) << 8 | uint32_t(pair[1]) << 24;
+    });
+  }
+};
+
+}  // namespace moe::cuda

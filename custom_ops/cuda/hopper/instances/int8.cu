@@ -1,0 +1,7 @@
+#include "cuda/ffn/quantized_formats.cuh"
+#include "cuda/hopper/ffn.cuh"
+
+namespace moe::cuda {
+template struct hopper::Ffn<Integer<BFloat16, 8>>;
+template struct hopper::Ffn<Integer<Float16, 8>>;
+}  // namespace moe::cuda

@@ -1,0 +1,63 @@
+// A ring of shared-memory stages between the warps that fill them and the warps that use them.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "cuda/elements.cuh"
+
+namespace moe::cuda::hopper {
+
+namespace ptx = ::cuda::ptx;
+
+struct StageBarriers {
+  uint64_t full;
+  uint64_t empty;
+
+  __device__ void initialize(int fillers, int users) {
+    ptx::mbarrier_init(&full, fillers);
+    ptx::mbarrier_init(&empty, users);
+  }
+};
+
+// One warp's position in the ring.
+class Pipe {
+ public:
+  __device__ Pipe(StageBarriers* barriers, int stages) : barriers_(barriers), stages_(stages) {}
+
+  __device__ int stage() const { return stage_; }
+  __device__ uint64_t* full() const { return &barriers_[stage_].full; }
+
+  __device__ void wait_until_full() const { wait(full(), lap_); }
+  __device__ void wait_until_empty() const { wait(&barriers_[stage_].empty, lap_ ^ 1); }
+
+  __device__ void mark_full() const { ptx::mbarrier_arrive(full()); }
+  // Counts as this thread's arrival, once its earlier cp.async copies have landed.
+  __device__ void mark_full_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(full()))
+                 : "memory");
+  }
+  __device__ void mark_full_after_bytes(uint32_t bytes) const {
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full(), bytes);
+  }
+
+  // One arrival for each warp.
+  __device__ void release(int stage) const {
+    if (lane_index() == 0) ptx::mbarrier_arrive(&barriers_[stage].empty);
+  }
+
+  __device__ void advance() {
+    if (++stage_ == stages_) stage_ = 0, lap_ ^= 1;
+  }
+
+ private:
+  static __device__ void wait(uint64_t* barrier, uint32_t lap) {
+    while (!ptx::mbarrier_try_wait_parity(barrier, lap)) continue;
+  }
+
+  StageBarriers* barriers_;
+  int stages_;
+  int stage_ = 0;
+  uint32_t lap_ = 0;
+};
+
+}  // namespace moe::cuda::hopper

@@ -1,0 +1,35 @@
+// The TMA descriptions of weights and rows.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ffn/formats.cuh"
+
+namespace moe::cuda::hopper {
+
+// Coordinates are (byte, row, expert). Boxes that reach past an expert's matrix are filled with zeros.
+CUtensorMap map_weights(const void* data, int experts, ByteMatrix matrix, int box_rows, int box_bytes);
+
+// Boxes of 64 columns whose height can be cut short at run time, which TMA does not offer as such.
+// The map starts a box's height before the rows, and has the row stride on two axes. A box is
+// pushed off the end of the first, and moved to its place along the second.
+struct RowMap {
+  static constexpr int kBoxRows = 32;
+  static constexpr int kBoxBytes = kBoxRows * kSwizzleBytes;
+
+  struct Coordinates {
+    int byte, overhang, end_row;
+  };
+
+  CUtensorMap map;
+
+  RowMap() = default;
+  RowMap(const Rows& rows, int64_t count, int64_t columns);
+
+  static __device__ Coordinates box(int column, int first_row, int rows_left) {
+    const int rows = min(rows_left, kBoxRows);
+    return {2 * column, kBoxRows - rows, first_row + rows};
+  }
+};
+
+}  // namespace moe::cuda::hopper

@@ -1,0 +1,71 @@
+// wgmma for a strip of 64 weight columns, 16 inputs deep, and kRows tokens.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // every multiple of 8
+#include <cute/arch/mma_sm90.hpp>
+
+#include "cuda/ffn/problem.cuh"
+
+namespace moe::cuda::hopper {
+
+namespace gmma = cute::SM90::GMMA;
+
+// A tile of 128-byte swizzled rows. Tokens run along a row in depth, and weights across it.
+__device__ __forceinline__ uint64_t describe(const char* tile) {
+  cute::GmmaDescriptor layout;
+  layout.bitfield.layout_type_ = uint8_t(gmma::LayoutType::B128);
+  layout.bitfield.stride_byte_offset_ = 8 * kSwizzleBytes / 16;
+  return layout.desc_ | shared_address(tile) / 16;
+}
+
+inline constexpr int kTokenStep = kMmaDepth * 2 / 16;
+inline constexpr int kWeightStep = kMmaDepth * kSwizzleBytes / 16;
+
+template <class T, int kRows>
+class Wgmma {
+ public:
+  static __device__ __forceinline__ void run(uint64_t weights, uint64_t tokens, float* sums, bool add) {
+    using Op = decltype(gmma::ss_op_selector<Element, Element, float, Shape, gmma::Major::MN>());
+    issue<Op>(Registers{}, sums, add, weights, tokens);
+  }
+
+  static __device__ __forceinline__ void run(const uint32_t (&weights)[4], uint64_t tokens,
+                                             float* sums, bool add) {
+    using Op = decltype(gmma::rs_op_selector<Element, Element, float, Shape>());
+    issue<Op>(Registers{}, sums, add, weights[0], weights[1], weights[2], weights[3], tokens);
+  }
+
+  // Keeps the compiler from moving uses of the sums across a wait.
+  static __device__ __forceinline__ void pin(float* sums) {
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) cute::warpgroup_fence_operand(sums[i]);
+  }
+
+ private:
+  using Element = std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>;
+  using Shape = cute::Shape<cute::Int<kStripColumns>, cute::Int<kRows>, cute::Int<kMmaDepth>>;
+  using Registers = std::make_index_sequence<kRows / 2>;
+
+  template <class Op, size_t... kIndex, class... Operands>
+  static __device__ __forceinline__ void issue(std::index_sequence<kIndex...>, float* sums, bool add,
+                                               Operands... operands) {
+    Op::fma(operands..., sums[kIndex]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  }
+};
+
+// Calls body(integral_constant<n>) for the least multiple n of kStep that holds `rows`.
+template <int kStep, int kHighest, int kLowest = kStep, class Body>
+__device__ __forceinline__ void with_row_count(int rows, Body&& body) {
+  if constexpr (kLowest == kHighest) {
+    body(std::integral_constant<int, kLowest>{});
+  } else {
+    constexpr int kMiddle = (kLowest + kHighest) / (2 * kStep) * kStep;
+    if (rows <= kMiddle) {
+      with_row_count<kStep, kMiddle, kLowest>(rows, body);
+    } else {
+      with_row_count<kStep, kHighest, kMiddle + kStep>(rows, body);
+    }
+  }
+}
+
+}  // namespace moe::cuda::hopper

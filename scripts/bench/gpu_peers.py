@@ -1,0 +1,115 @@
+"""The usual way to run the layer on PyTorch: sort and copy, torch._grouped_mm twice, gather and sum."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .gpu_problems import Batch
+
+BLOCK = 1024
+
+
+@triton.jit
+def _softmax_top_k(logits: Any, ids: Any, weights: Any, experts: Any, top_k: Any, WIDTH: tl.constexpr) -> None:
+    token = tl.program_id(0)
+    expert = tl.arange(0, WIDTH)
+    scores = tl.load(logits + token * experts + expert, expert < experts, -float("inf"))
+    scores = tl.exp(scores - tl.max(scores))
+    scores = scores / tl.sum(scores)
+    for slot in range(top_k):
+        best, index = tl.max(scores, 0, return_indices=True)
+        tl.store(ids + token * top_k + slot, index)
+        tl.store(weights + token * top_k + slot, best)
+        scores = tl.where(expert == index, -1.0, scores)
+
+
+@triton.jit
+def _copy_row(x: Any, slot_of_row: Any, rows: Any, row_of_slot: Any, hidden: Any, top_k: Any, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slot_of_row + row)
+    tl.store(row_of_slot + slot, row)
+    for first in range(0, hidden, BLOCK):
+        column = first + tl.arange(0, BLOCK)
+        values = tl.load(x + slot // top_k * hidden + column, column < hidden)
+        tl.store(rows + row * hidden + column, values, column < hidden)
+
+
+@triton.jit
+def _swiglu(both: Any, out: Any, width: Any, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(both + row * 2 * width + column, column < width).to(tl.float32)
+    up = tl.load(both + (row * 2 + 1) * width + column, column < width).to(tl.float32)
+    tl.store(out + row * width + column, gate * tl.sigmoid(gate) * up, column < width)
+
+
+@triton.jit
+def _gather_and_sum(rows: Any, weights: Any, row_of_slot: Any, out: Any, hidden: Any, TOP_K: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    weight_sum = 0.0
+    for slot in tl.static_range(TOP_K):
+        row = tl.load(row_of_slot + token * TOP_K + slot).to(tl.int64)
+        weight = tl.load(weights + token * TOP_K + slot)
+        total += weight * tl.load(rows + row * hidden + column, column < hidden).to(tl.float32)
+        weight_sum += weight
+    tl.store(out + token * hidden + column, total / weight_sum, column < hidden)
+
+
+class Dispatched(NamedTuple):
+    rows: torch.Tensor
+    prefix_sums: torch.Tensor
+    row_of_slot: torch.Tensor
+    weights: torch.Tensor
+
+
+def route(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens, experts = batch.logits.shape
+    weights = batch.logits.new_empty(tokens, batch.top_k)
+    ids = torch.empty_like(weights, dtype=torch.int16)  # short keys halve the sort's passes
+    width = triton.next_power_of_2(experts)
+    _softmax_top_k[(tokens,)](batch.logits, ids, weights, experts, batch.top_k, width, num_warps=1)
+    return ids, weights
+
+
+_expert_numbers: dict[int, torch.Tensor] = {}
+
+
+def sorted_dispatch(batch: Batch) -> Dispatched:
+    """FastDeploy's four steps: softmax with top-k, a sort, a block for each row, a binary search."""
+    ids, weights = route(batch)
+    sorted_ids, slot_of_row = ids.flatten().sort(stable=True)
+    hidden, experts = batch.x.shape[1], batch.logits.shape[1]
+    rows = batch.x.new_empty(ids.numel(), hidden)
+    row_of_slot = torch.empty_like(ids, dtype=torch.int32)
+    _copy_row[(len(rows),)](batch.x, slot_of_row, rows, row_of_slot, hidden, batch.top_k, BLOCK)
+    if experts not in _expert_numbers:
+        _expert_numbers[experts] = torch.arange(experts, dtype=ids.dtype, device="cuda")
+    sums = torch.searchsorted(sorted_ids, _expert_numbers[experts], right=True, out_int32=True)
+    return Dispatched(rows, sums, row_of_slot, weights)
+
+
+def swiglu(both: torch.Tensor) -> torch.Tensor:
+    width = both.shape[1] // 2
+    out = both.new_empty(len(both), width)
+    block = min(BLOCK, triton.next_power_of_2(width))
+    _swiglu[(len(both), triton.cdiv(width, block))](both, out, width, block, num_warps=max(1, block // 256))
+    return out
+
+
+def plain_reduce(dispatched: Dispatched) -> torch.Tensor:
+    rows, _, row_of_slot, weights = dispatched
+    (tokens, top_k), hidden = weights.shape, rows.shape[1]
+    out = rows.new_empty(tokens, hidden)
+    _gather_and_sum[(tokens, triton.cdiv(hidden, BLOCK))](rows, weights, row_of_slot, out, hidden, top_k, BLOCK)
+    return out
+
+
+def grouped_mm_layer(batch: Batch) -> torch.Tensor:
+    dispatched = sorted_dispatch(batch)
+    both = torch._grouped_mm(dispatched.rows, batch.weights.up_gate, dispatched.prefix_sums)
+    rows = torch._grouped_mm(swiglu(both), batch.weights.down, dispatched.prefix_sums)
+    return plain_reduce(dispatched._replace(rows=rows))
