@@ -5,17 +5,21 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import paddle
 
 from . import checkpoints, quantization
 from ._binding import Tensor, errors_rename, router_logits
 from ._paddle import cast_under_amp
-from ._weights import PinnedWeight, Weight, to_tensor
+from ._weights import PinnedWeight, Weight, to_array, to_tensor
+from .balancing import count_load
 from .config import FP8, MATRICES, PARAMETERS, ROUTER_PARAMETERS, SCALES, LayerConfig, dtype_name
 from .ops import moe_experts, moe_route, moe_shared_expert
+
+if TYPE_CHECKING:
+    from .distributed import ShardedMoE
 
 
 class FusedMoE(paddle.nn.Layer):
@@ -71,8 +75,18 @@ class FusedMoE(paddle.nn.Layer):
         *,
         dtype: Any = "bfloat16",
         revision: str | None = None,
+        shard: str | None = None,
+        group: Any = None,
+        placement: Sequence[int] | None = None,
     ) -> FusedMoE:
-        """Loads the MoE block of decoder layer `layer` from a folder or a Hugging Face model id."""
+        """Loads the MoE block of decoder layer `layer` from a folder or a Hugging Face model id.
+
+        With `shard`, one of the modes of `shard()`, it reads only this rank's share.
+        """
+        if shard is not None:
+            return _sharded_class()._load(source, layer, revision, dtype, group, shard, placement)
+        if group is not None or placement is not None:
+            raise ValueError("group and placement need shard to name a mode, but it is None")
         block = checkpoints.Block(source, layer, revision)
         arrays = block.read(dtype_name(dtype))
         tensors = {name: to_tensor(array) for name, array in arrays.items()}
@@ -94,6 +108,19 @@ class FusedMoE(paddle.nn.Layer):
                 tensors[name] = copy.deepcopy(weight.detach())
         return self._assemble(self.config, tensors, quant_method)
 
+    def shard(
+        self, group: Any = None, *, mode: str = "expert", placement: Sequence[int] | None = None
+    ) -> FusedMoE:
+        """A new layer with this rank's share. Every rank of the group must make the call.
+
+        `mode` is "expert", "tensor" or "all_to_all", and `placement` gives each expert's rank.
+        """
+        return _sharded_class()(self, group, mode=mode, placement=placement)
+
+    def expert_load(self, topk_idx: Tensor) -> Tensor:
+        """int64 [E]: how many of the slots in `topk_idx` go to each expert."""
+        return to_tensor(count_load(to_array(topk_idx), self.num_experts), topk_idx.place)
+
     @property
     def config(self) -> LayerConfig:
         return LayerConfig(*(getattr(self, f.name) for f in dataclasses.fields(LayerConfig)))
@@ -109,7 +136,9 @@ class FusedMoE(paddle.nn.Layer):
         if topk_idx is None and topk_weight is None:
             topk_idx, topk_weight = self.route(x)
         x = self._as_input(x)
-        return self._routed_experts(x, topk_idx, topk_weight, self._shared_expert(x))
+        return self._routed_experts(
+            x, topk_idx, topk_weight, self._shared_expert(x), self.expert_map
+        )
 
     def astype(self, dtype: Any = None) -> FusedMoE:
         # In Paddle 3.3 the inherited method casts nothing.
@@ -142,6 +171,7 @@ class FusedMoE(paddle.nn.Layer):
         super().__init__()
         self.__dict__.update(dataclasses.asdict(config), **dict.fromkeys(PARAMETERS))
         self.quant_method = quant_method
+        self.expert_map: Tensor | None = None  # only a rank's share has one
         # Refuses bad routing options before any weight is allocated.
         self._choose(paddle.empty([0, config.num_experts], "float32"))
 
@@ -199,6 +229,7 @@ class FusedMoE(paddle.nn.Layer):
         topk_idx: Tensor,
         topk_weight: Tensor,
         shared_output: Tensor | None,
+        expert_map: Tensor | None,
     ) -> Tensor:
         return moe_experts(
             x,
@@ -212,8 +243,15 @@ class FusedMoE(paddle.nn.Layer):
             down_proj_scale=self.down_proj_weight_scale,
             quant_method=self.quant_method,
             activation=self.activation,
+            expert_map=expert_map,
             shared_output=shared_output,
         )
+
+
+def _sharded_class() -> type[ShardedMoE]:
+    from .distributed import ShardedMoE  # a subclass, so it cannot be imported first
+
+    return ShardedMoE
 
 
 def _random_weight(name: str, shape: tuple[int, ...], dtype: str) -> Tensor:

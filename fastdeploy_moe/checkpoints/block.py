@@ -69,6 +69,7 @@ class Block:
             raise TypeError(f"layer must be an int, but is {layer!r}")
         self._checkpoint = Checkpoint(source, revision)
         self.config = layer_config(self._checkpoint.config)
+        self.is_fp8 = bool(self._checkpoint.config.get("quantization_config"))
         self._layout = self._find_layout(layer)
         self._prefix = self._layout.block.format(layer=layer)
         self._refuse_unknown_tensors()
@@ -76,7 +77,7 @@ class Block:
     def read(
         self,
         dtype: str,
-        experts: range | None = None,
+        experts: Sequence[int] | None = None,
         width: range | None = None,
         shared_width: range | None = None,
     ) -> dict[str, Array]:
@@ -160,7 +161,7 @@ class Block:
         second = [_Piece(down, (hidden, full_width), range(hidden), width)]
         return {"up_gate_proj_weight": first, "down_proj_weight": second}
 
-    def _read_vectors(self, dtype: str, experts: range, width: range) -> dict[str, Array]:
+    def _read_vectors(self, dtype: str, experts: Sequence[int], width: range) -> dict[str, Array]:
         """The router and the biases."""
         shapes = self.config.parameter_shapes()
         arrays = {}
@@ -172,7 +173,7 @@ class Block:
                 _expect_shape(name, source, shape[::-1] if transposed else shape)
             source = source.T if transposed else source.reshape(shape)
             if parameter not in ROUTER_PARAMETERS:
-                source = source[_slice(experts)]
+                source = source[list(experts)]
             if parameter == "up_gate_proj_bias":
                 rows = self._up_gate_rows(self.config.moe_intermediate_size, width)
                 source = np.concatenate([source[:, _slice(part)] for part in rows], axis=1)

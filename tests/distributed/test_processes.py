@@ -1,0 +1,89 @@
+"""Starts real ranks, which talk over gloo on the loopback interface."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("paddle")
+
+ON_EACH_RANK = Path(__file__).with_name("on_each_rank.py")
+DEADLINE_SECONDS = 240
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def run_ranks(count, arguments, folder):
+    """Runs Python with the arguments once for each rank. Returns their exit codes and output."""
+    master = f"127.0.0.1:{free_port()}"
+    environment = os.environ | {
+        "PADDLE_DISTRI_BACKEND": "gloo",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PADDLE_MASTER": master,
+        "PADDLE_CURRENT_ENDPOINT": master,
+        "PADDLE_TRAINER_ENDPOINTS": ",".join([master] * count),
+        "PADDLE_TRAINERS_NUM": str(count),
+        "OMP_NUM_THREADS": "1",
+    }
+    for name in ("MASTER_ADDR", "MASTER_PORT", "PYTEST_ADDOPTS"):
+        environment.pop(name, None)
+    logs = [folder / f"rank{rank}.log" for rank in range(count)]
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    with contextlib.ExitStack() as cleanup:
+        processes = []
+        for rank, log in enumerate(logs):
+            process = subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                env=environment | {"PADDLE_TRAINER_ID": str(rank)},
+                stdout=cleanup.enter_context(log.open("w")),
+                stderr=subprocess.STDOUT,
+            )
+            processes.append(cleanup.enter_context(process))
+            cleanup.callback(process.kill)
+        for process in processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(deadline - time.monotonic())
+        codes = [process.poll() for process in processes]
+    return codes, [log.read_text() for log in logs]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_sharded_layers(count, tmp_path):
+    options = ["-x", "-q", "--tb=short", "-p", "no:cacheprovider", "--backend", "paddle-cpu"]
+    codes, logs = run_ranks(count, ["-m", "pytest", ON_EACH_RANK, *options], tmp_path)
+    assert codes == [0] * count, "\n".join(logs)
+
+
+DYING_RANK = """
+import os, sys
+import paddle
+from fastdeploy_moe import FusedMoE
+
+paddle.distributed.init_parallel_env()
+paddle.seed(0)
+layer = FusedMoE(64, 64, 5, 2).shard(mode=sys.argv[1])
+x = paddle.randn([40, 64]).astype("bfloat16")
+layer(x)
+if paddle.distributed.get_rank() == int(sys.argv[2]):
+    setattr(paddle.distributed, sys.argv[3], lambda *_, **__: os._exit(7))
+for _ in range(3):
+    layer(x)
+"""
+
+
+@pytest.mark.parametrize(
+    ("mode", "victim", "moment"),
+    [("expert", 1, "all_gather"), ("tensor", 0, "all_reduce"), ("all_to_all", 2, "scatter")],
+)
+def test_when_a_rank_dies_the_others_end_with_an_error(mode, victim, moment, tmp_path):
+    codes, logs = run_ranks(3, ["-c", DYING_RANK, mode, victim, moment], tmp_path)
+    assert codes == [7 if rank == victim else 1 for rank in range(3)], "\n".join(logs)
+    assert sum("could not reach the other ranks" in log for log in logs) == 2

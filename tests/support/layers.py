@@ -1,0 +1,62 @@
+"""Small layers, their inputs, and what the reference makes of them. Importing this needs Paddle."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import fastdeploy_moe
+from fastdeploy_moe.reference.layer import layer_output
+from support.backends import BACKENDS
+from support.checks import assert_rows_close
+
+PADDLE = BACKENDS["paddle-cpu"]
+tensor, array = PADDLE.from_numpy, PADDLE.to_numpy
+
+EVERY_OPTION = {
+    "scoring": "sigmoid",
+    "use_correction_bias": True,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "shared_intermediate_size": 128,
+    "with_bias": True,
+}
+
+
+def make_layer(hidden=128, width=128, **options):
+    PADDLE.framework.seed(0)
+    layer = fastdeploy_moe.FusedMoE(hidden, width, 8, 2, **options)
+    if layer.gate_bias is not None:
+        layer.gate_bias.set_value(np.linspace(-1, 1, 8, dtype=np.float32))
+    return layer
+
+
+def tokens(*shape, dtype="bfloat16"):
+    return tensor(np.random.default_rng(0).standard_normal(shape).astype(dtype))
+
+
+def parameters_of(layer):
+    return {name: array(weight) for name, weight in layer.state_dict().items()}
+
+
+def assert_layer_is_right(layer, x, output=None):
+    output = layer(x) if output is None else output
+    expected = layer_output(layer.config, parameters_of(layer), array(x), layer.quant_method)
+    assert output.dtype == x.dtype
+    assert_rows_close(array(output), expected)
+
+
+def run_python(*arguments, cwd, package=None, **variables):
+    """Runs a new process that can import this same package, or the copy in `package`."""
+    path = package or Path(fastdeploy_moe.__file__).parents[1]
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": str(path), **variables},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
