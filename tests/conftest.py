@@ -9,7 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import backends
+from support import backends  # noqa: E402
 
 
 def pytest_addoption(parser):

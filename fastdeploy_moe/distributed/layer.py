@@ -53,9 +53,7 @@ class ShardedMoE(FusedMoE):
             group_size = group_size_of(config, whole) if method in INTEGER_METHODS else -1
             share = Share.of(config, ranks.rank, ranks.count, mode, placement, method, group_size)
             self._configure(config, method)
-            self._hold(
-                {n: _copy_share(share, n, whole[n], method) for n in whole if share.holds(n)}
-            )
+            self._hold(_copy_share(share, whole, method))
             self._join(ranks, share)
             report.facts.update(self._identity(), group_size=group_size)
 
@@ -73,10 +71,11 @@ class ShardedMoE(FusedMoE):
         ranks = Ranks(group)
         with ranks.agreeing("load a layer") as report:
             block = checkpoints.Block(source, index, revision)
-            method = FP8 if block.is_fp8 else "none"
-            share = Share.of(block.config, ranks.rank, ranks.count, mode, placement, method)
+            declared = FP8 if block.is_fp8 else "none"
+            share = Share.of(block.config, ranks.rank, ranks.count, mode, placement, declared)
             arrays = block.read(dtype_name(dtype), share.experts, share.width, share.shared_width)
             tensors = {name: to_tensor(arrays[name]) for name in filter(share.holds, arrays)}
+            method = FP8 if "down_proj_weight_scale" in tensors else "none"
             layer = cast(ShardedMoE, cls._assemble(block.config, tensors, method))
             layer._join(ranks, share)
             report.facts.update(layer._identity())
@@ -142,7 +141,7 @@ class ShardedMoE(FusedMoE):
             "mode": self.share.mode,
             "placement (a checksum)": zlib.crc32(repr(self.share.owners).encode()),
             "the router's weights (checksums)": [
-                zlib.crc32(to_array(weight)) for weight in routers if weight is not None
+                zlib.crc32(to_array(weight).data) for weight in routers if weight is not None
             ],
         }
 
@@ -155,9 +154,7 @@ class ShardedMoE(FusedMoE):
             report.facts.update(hidden_size=self.hidden_size, num_experts=self.num_experts)
             yield report
 
-    def _send_tokens_to_experts(
-        self, x: Tensor, topk_idx: Tensor | None, topk_weight: Tensor | None
-    ) -> Tensor:
+    def _send_tokens_to_experts(self, x: Tensor, topk_idx: Tensor, topk_weight: Tensor) -> Tensor:
         with self._agreeing_on_call() as report:
             if topk_idx is None and topk_weight is None:
                 topk_idx, topk_weight = self.route(x)
@@ -200,8 +197,15 @@ def _take_rows(tensor: Tensor, rows: Array) -> Tensor:
     return paddle.gather(as_bytes, to_tensor(rows)).view(tensor.dtype)
 
 
-def _copy_share(share: Share, name: str, weight: Tensor, quant_method: str) -> Tensor:
-    """A copy, since a view would keep the whole layer in memory and follow its changes."""
-    if weight.dtype == paddle.float8_e4m3fn:  # which few of Paddle's kernels take
-        return _copy_share(share, name, weight.view("int8"), quant_method).view("float8_e4m3fn")
-    return share.take(name, weight, quant_method).contiguous().clone()
+def _copy_share(share: Share, whole: dict[str, Tensor], quant_method: str) -> dict[str, Tensor]:
+    """Copies, since a view would keep the whole layer in memory and follow its changes."""
+    # An FP8 checkpoint may leave its shared expert unquantised.
+    shared_method = quant_method if "shared_down_proj_weight_scale" in whole else "none"
+    tensors = {}
+    for name in filter(share.holds, whole):
+        is_fp8 = whole[name].dtype == paddle.float8_e4m3fn  # which few of Paddle's kernels take
+        source = whole[name].view("int8") if is_fp8 else whole[name]
+        method = shared_method if name.startswith("shared_") else quant_method
+        part = share.take(name, source, method).contiguous().clone()
+        tensors[name] = part.view("float8_e4m3fn") if is_fp8 else part
+    return tensors

@@ -39,7 +39,8 @@ def pack(values: Array, quant_method: str) -> Array:
         return values.swapaxes(1, 2).astype(ml_dtypes.float8_e4m3fn, order="C")
     sizes, order = _tile_axes(values.shape, quant_method)
     offset = INTEGER_MAX[quant_method] + 1
-    stored = (values + np.int16(offset)).astype(np.uint8).reshape(sizes).transpose(order).ravel()
+    tiles = (values + np.int16(offset)).astype(np.uint8).reshape(sizes)
+    stored: Array = tiles.transpose(order).ravel()
     if quant_method == "weight_only_int4":
         stored = stored[0::2] | stored[1::2] << 4
     return stored.view(np.int8).reshape(len(values), -1, values.shape[1])

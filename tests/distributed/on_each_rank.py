@@ -341,9 +341,10 @@ def write_checkpoint(folder, kind):
             shapes[f"{owner}.down_proj.weight"] = (HIDDEN, width)
             shapes |= {f"{owner}.{half}_proj.weight": (width, HIDDEN) for half in ("gate", "up")}
     tensors = {name: rng.standard_normal(shape, FP32) / 16 for name, shape in shapes.items()}
-    if kind == "fp8":
+    if "fp8" in kind:
         config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-        for name in [name for name in shapes if "proj" in name]:
+        quantised = "proj" if kind == "fp8" else ".experts."
+        for name in [name for name in shapes if quantised in f".{name}"]:
             tensors[name] = tensors[name].astype(FP8)
             tensors[f"{name}_scale_inv"] = floats(rng.uniform(0.5, 2, ints(shapes[name]) // 128))
     (folder / "config.json").write_text(json.dumps(config))
@@ -352,7 +353,7 @@ def write_checkpoint(folder, kind):
 
 
 @each_mode
-@pytest.mark.parametrize("kind", ["deepseek_v3", "fp8", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["deepseek_v3", "fp8", "fp8 but for the shared expert", "gpt_oss"])
 def test_from_pretrained_reads_only_a_share(mode, kind, tmp_path):
     write_checkpoint(tmp_path, kind)
     whole = FusedMoE.from_pretrained(tmp_path, 0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 pytest.importorskip("paddle")
 
 ON_EACH_RANK = Path(__file__).with_name("on_each_rank.py")
+GUIDE = Path(__file__).parents[2] / "docs" / "distributed.md"
 DEADLINE_SECONDS = 240
 
 
@@ -60,6 +62,13 @@ def test_sharded_layers(count, tmp_path):
     options = ["-x", "-q", "--tb=short", "-p", "no:cacheprovider", "--backend", "paddle-cpu"]
     codes, logs = run_ranks(count, ["-m", "pytest", ON_EACH_RANK, *options], tmp_path)
     assert codes == [0] * count, "\n".join(logs)
+
+
+def test_the_guides_example(tmp_path):
+    example = "\n".join(re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL))
+    codes, logs = run_ranks(2, ["-c", example], tmp_path)
+    assert codes == [0, 0], "\n".join(logs)
+    assert "experts [0, 1, 2, 3]" in logs[0] and "experts [4, 5, 6, 7]" in logs[1]
 
 
 DYING_RANK = """

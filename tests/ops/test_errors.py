@@ -183,7 +183,7 @@ def test_every_argument_has_its_type_checked(backend, op):
 @pytest.mark.parametrize("op", OPS)
 def test_a_missing_first_tensor(backend, op):
     tensors = backend.tensors(PLAIN.arguments(op))
-    with pytest.raises(TypeError, match="tensor.*None"):
+    with pytest.raises(TypeError, match=r"tensor.*None"):
         backend.launch(op, tensors | {next(iter(tensors)): None})
 
 

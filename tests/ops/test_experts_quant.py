@@ -12,6 +12,8 @@ PROBLEMS = [
     Problem(8, 256, 128, experts=16, top_k=4, dtype=FP16, biases=True),
     Problem(33, 192, 320, activation="swigluoai", biases=True),
     Problem(2, 2048, 64),
+    Problem(1, 8320, 64, experts=2),
+    Problem(1, 64, 8320, experts=2),
     Problem(12, 64, 2048, experts=2),
     Problem(hidden=256, width=128, counts=(0, 7, 20, 60, 130, 260), biases=True),
     Problem(hidden=320, width=192, counts=(600, 200), dtype=FP16, activation="swigluoai"),
@@ -71,3 +73,12 @@ def test_weights_made_by_quantising(backend, quant_method, group_size):
         stored = reference.quantize(weight, quant_method, group_size)
         arguments[f"{name}_weight"], arguments[f"{name}_scale"] = stored
     verify(backend, "moe_experts", arguments)
+
+
+def test_a_narrow_expert_stays_within_the_tolerance(matrix_backend):
+    """Row 571 rests on few of its 64 terms, so rounding the dequantised weights costs it 1.03%."""
+    problem = Problem(
+        1023, 128, 64, experts=3, top_k=1, activation="swigluoai", skew=10, seed=17476
+    )
+    problem = problem.but(quant_method="weight_only_int4", group_size=64)
+    verify(matrix_backend, "moe_expert_ffn", problem.arguments("moe_expert_ffn"))

@@ -53,7 +53,13 @@ LONG_AXES = [
     for hidden, width in [(2048, 64), (4104, 24), (64, 2048), (40, 4104), (2051, 33)]
     for tokens in (1, 12, 220)
 ]
-PROBLEMS = SHORT_BATCHES + ROWS_PER_EXPERT + MANY_TILES + TAILS + LONG_AXES
+# One row is larger than any cache or shared memory that a kernel might want to keep it in.
+HUGE_AXES = [
+    Problem(tokens, hidden, width, experts=1, top_k=1)
+    for hidden, width in [(131072, 8), (8, 131072)]
+    for tokens in (1, 17)
+]
+PROBLEMS = SHORT_BATCHES + ROWS_PER_EXPERT + MANY_TILES + TAILS + LONG_AXES + HUGE_AXES
 
 
 @pytest.mark.parametrize("op", ["moe_experts", "moe_expert_ffn"])

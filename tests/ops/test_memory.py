@@ -79,14 +79,14 @@ def test_100_000_calls_leak_nothing(backend):
     ("op", "problem"),
     [
         pytest.param("moe_expert_dispatch", Problem(4096, 4096, experts=64, top_k=64), id="output"),
-        pytest.param("moe_experts", Problem(8192, 8, 4096, experts=64, top_k=64), id="workspace"),
+        pytest.param("moe_experts", Problem(512, 1, 2**22, experts=1, top_k=1), id="workspace"),
     ],
 )
 def test_running_out_of_memory_is_an_exception_and_the_next_call_works(backend, op, problem):
     tensors = backend.tensors(problem.arguments(op))
     verify(backend, op, Problem(300).arguments(op))
     with memory_cap(backend, 256 * MIB):
-        with pytest.raises((MemoryError, RuntimeError), match="(?i)memory|alloc"):
+        with pytest.raises((MemoryError, RuntimeError), match=r"(?i)memory|alloc"):
             backend.launch(op, tensors)
         verify(backend, op, Problem(300).arguments(op))
 

@@ -146,7 +146,7 @@ def test_backward_raises(backend, op):
     output = backend.launch(op, tensors)[1 if op in ("moe_route", "moe_topk_select") else 0]
     # The second term gives the sum a gradient even if the op's share were dropped silently.
     loss = backend.as_float32(output).sum() + backend.as_float32(source).sum()
-    with pytest.raises(Exception, match="(?i)inference"):
+    with pytest.raises(Exception, match=r"(?i)inference"):
         loss.backward()
 
 

@@ -100,7 +100,7 @@ class Backend:
         return outputs if len(outputs) > 1 else outputs[0]
 
     def take(self, tensor, indices):
-        """Rows of a device tensor, gathered on the device."""
+        """Rows of a device tensor, gathered on the device as bytes, whatever their dtype."""
         return self.index_rows(tensor, self.tensor(np.asarray(indices, np.int64)))
 
 
@@ -132,7 +132,7 @@ class TorchBackend(Backend):
         return flat.cpu().numpy().view(dtype).reshape(tensor.shape)
 
     def index_rows(self, tensor, indices):
-        return tensor.index_select(0, indices)
+        return tensor.view(self.framework.uint8).index_select(0, indices).view(tensor.dtype)
 
     def require_gradient(self, tensor):
         tensor.requires_grad_()
@@ -193,7 +193,7 @@ class PaddleBackend(Backend):
         return tensor.numpy().view(str(tensor.dtype).removeprefix("paddle."))
 
     def index_rows(self, tensor, indices):
-        return self.framework.gather(tensor, indices)
+        return self.framework.gather(tensor.view("uint8"), indices).view(tensor.dtype)
 
     def require_gradient(self, tensor):
         tensor.stop_gradient = False
