@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import numbers
 from collections.abc import Callable
 from pathlib import Path
@@ -113,6 +114,7 @@ def graph_op(function: Function) -> Function:
                 raise
             raise _TracedValueError(*error.args) from None
 
+    vars(traced)["__signature__"] = inspect.signature(function)  # where to_static looks for it
     paddle_api_list.append(traced)
     return untranslated(cast(Function, traced))
 

@@ -152,13 +152,13 @@ std::vector<paddle::DataType> infer_dtypes(const std::vector<paddle::DataType>& 
 }
 
 template <class Op>
-std::vector<std::string> input_names(const char* suffix = "") {
+std::vector<std::string> input_names() {
   std::vector<std::string> names;
   Op op{};
   for_each_argument(op, [&](auto& argument, size_t position) {
     using Argument = std::decay_t<decltype(argument)>;
     if constexpr (kIsTensor<Argument>) {
-      const std::string name = std::string(Op::kInputs[position]) + suffix;
+      const char* name = Op::kInputs[position];
       names.push_back(std::is_same_v<Argument, Tensor> ? name : paddle::Optional(name));
     }
   });

@@ -10,7 +10,9 @@ namespace moe::paddle_binding {
 
 template <class Op>
 std::vector<std::string> gradient_names() {
-  return input_names<Op>(paddle::kGradTensorSuffix);
+  std::vector<std::string> names = input_names<Op>();
+  for (std::string& name : names) name = paddle::Grad(name);
+  return names;
 }
 
 template <class Op>
@@ -18,13 +20,6 @@ void refuse_gradient(paddle::CustomOpKernelContext*) {
   raise(common::ErrorCode::UNIMPLEMENTED,
         std::string("fastdeploy_moe is for inference only: backward() reached ") + Op::kName +
             ", which has no gradient");
-}
-
-template <class Description>
-std::vector<Description> like_inputs(const std::vector<Description>& inputs,
-                                     const std::vector<std::vector<Description>>&,
-                                     const Attributes&) {
-  return inputs;
 }
 
 }  // namespace moe::paddle_binding

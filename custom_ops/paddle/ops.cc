@@ -13,13 +13,14 @@ using namespace moe::paddle_binding;
       .SetInferShapeFn(infer_shapes<Op>) \
       .SetInferDtypeFn(infer_dtypes<Op>)
 
-#define MOE_REFUSE_GRADIENT(name, Op)      \
-  PD_BUILD_STATIC_GRAD_OP(name)            \
-      .Inputs(input_names<Op>())           \
-      .Outputs(gradient_names<Op>())       \
-      .SetKernelFn(refuse_gradient<Op>)    \
-      .SetInferShapeFn(like_inputs<Sizes>) \
-      .SetInferDtypeFn(like_inputs<paddle::DataType>)
+// A static graph can leave out the gradient of an absent input only with the default shape and
+// dtype functions, and only in an op with an in-place output. Nothing is ever written there.
+#define MOE_REFUSE_GRADIENT(name, Op)                                  \
+  PD_BUILD_STATIC_GRAD_OP(name)                                        \
+      .Inputs(input_names<Op>())                                       \
+      .Outputs(gradient_names<Op>())                                   \
+      .SetInplaceMap({{Op::kInputs[0], paddle::Grad(Op::kInputs[0])}}) \
+      .SetKernelFn(refuse_gradient<Op>)
 
 MOE_REGISTER(moe_route, Route)
     .Attrs({"top_k: int64_t", "scoring: std::string", "n_group: int64_t", "topk_group: int64_t",

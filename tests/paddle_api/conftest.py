@@ -1,0 +1,13 @@
+"""What Paddle users touch above the ops. These tests run on the CPU, and only with Paddle."""
+
+import importlib.util
+
+import pytest
+
+if importlib.util.find_spec("paddle") is None:
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    pytest.importorskip("paddle").set_device("cpu")

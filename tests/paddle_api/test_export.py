@@ -1,0 +1,188 @@
+import copy
+import inspect
+import pickle
+
+import numpy as np
+import paddle
+import pytest
+from paddle.static import InputSpec
+
+import fastdeploy_moe
+from support.backends import as_tuple
+from support.checks import assert_same_bits
+from support.layers import (
+    EVERY_OPTION,
+    PADDLE,
+    array,
+    assert_layer_is_right,
+    make_layer,
+    run_python,
+    tensor,
+    tokens,
+)
+from support.problems import FP32, OPS, Problem
+
+MODES = pytest.mark.parametrize("full_graph", [False, True], ids=["sot", "full_graph"])
+
+
+@MODES
+@pytest.mark.parametrize("method", ["none", "weight_only_int4", "block_wise_fp8"])
+def test_to_static(method, full_graph):
+    layer = make_layer(**EVERY_OPTION)
+    layer = layer if method == "none" else layer.quantize(method)
+    static = paddle.jit.to_static(copy.deepcopy(layer), full_graph=full_graph)
+    for shape in [(3, 128), (5, 128), (2, 4, 128)]:
+        x = tokens(*shape)
+        assert_layer_is_right(layer, x, static(x))
+    assert_layer_is_right(layer, x, static(x, *layer.route(x)))
+
+
+@MODES
+def test_an_option_that_changes_between_calls(full_graph):
+    def weights(logits, top_k):
+        return fastdeploy_moe.moe_route(logits, top_k)[1] * 2
+
+    static, logits = paddle.jit.to_static(weights, full_graph=full_graph), paddle.randn([3, 8])
+    for top_k in (2, 3, 4, 1):
+        assert_same_bits(array(static(logits, top_k)), array(weights(logits, top_k)))
+    with pytest.raises(ValueError, match="top_k"):
+        static(logits, 9)
+
+
+@MODES
+@pytest.mark.parametrize("op", OPS)
+def test_to_static_on_the_function_itself(op, full_graph):
+    function, arguments = getattr(fastdeploy_moe, op), Problem().arguments(op)
+    bound = inspect.signature(function).bind(**PADDLE.tensors(arguments))
+    outputs = [
+        PADDLE.arrays(paddle.utils.flatten(call(*bound.args, **bound.kwargs)))
+        for call in (paddle.jit.to_static(function, full_graph=full_graph), function)
+    ]
+    assert_same_bits(*outputs)
+
+
+def split(arguments):
+    arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+    return arrays, {name: value for name, value in arguments.items() if name not in arrays}
+
+
+@pytest.mark.parametrize("biases", [False, True])
+@pytest.mark.parametrize("op", OPS)
+def test_every_op_exports_with_unknown_sizes(op, biases, tmp_path):
+    arrays, options = split(Problem(5, biases=biases).arguments(op))
+    longer, _ = split(Problem(7, biases=biases).arguments(op))
+    specs = [
+        InputSpec(
+            [
+                size if size == other else -1
+                for size, other in zip(a.shape, longer[name].shape, strict=True)
+            ],
+            a.dtype.name,
+            name,
+        )
+        for name, a in arrays.items()
+    ]
+    inferred = []
+
+    @paddle.jit.not_to_static
+    def call(inputs):
+        outputs = PADDLE.launch(op, dict(zip(arrays, inputs, strict=True)) | options)
+        inferred[:] = [(output.shape, output.dtype) for output in outputs]
+        return outputs
+
+    def graph(inputs):
+        return call(inputs)
+
+    static = paddle.jit.to_static(graph, [specs], full_graph=True)
+    paddle.jit.save(static, str(tmp_path / "op"))
+    loaded, shapes = paddle.jit.load(str(tmp_path / "op")), []
+    for count in (0, 1, 6):
+        arguments = PADDLE.tensors(Problem(count, biases=biases).arguments(op))
+        eager = PADDLE.launch(op, arguments)
+        outputs = loaded(*(arguments[name] for name in arrays))
+        outputs = tuple(outputs) if isinstance(outputs, list) else as_tuple(outputs)
+        assert_same_bits(PADDLE.arrays(outputs), PADDLE.arrays(eager))
+        shapes.append([output.shape for output in eager])
+    for (shape, dtype), output, seen in zip(
+        inferred, eager, zip(*shapes, strict=True), strict=True
+    ):
+        assert dtype == output.dtype
+        assert list(shape) == [s[0] if len(set(s)) == 1 else -1 for s in zip(*seen, strict=True)]
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op != "moe_align_block_size"])
+def test_backward_through_a_graph_raises(op):
+    inputs = PADDLE.tensors(Problem(dtype=FP32).arguments(op))
+    next(iter(inputs.values())).stop_gradient = False
+
+    def graph(inputs):
+        return getattr(fastdeploy_moe, op)(**inputs)
+
+    outputs = paddle.utils.flatten(paddle.jit.to_static(graph, full_graph=True)(inputs))
+    loss = next(output for output in outputs if output.dtype == paddle.float32).sum()
+    with pytest.raises(NotImplementedError, match="inference only"):
+        loss.backward()
+
+
+PREDICT = """
+def predict(name, x, new_ir=False):
+    config = paddle.inference.Config(f"{name}.json", f"{name}.pdiparams")
+    config.disable_gpu()
+    if new_ir:
+        config.enable_new_ir()
+    return paddle.inference.create_predictor(config).run([x])[0]
+"""
+DEPLOYMENT = f"""
+import pickle, numpy as np, paddle, fastdeploy_moe
+paddle.set_device("cpu")
+{PREDICT}
+results = []
+for name, inputs in pickle.load(open("jobs", "rb")).items():
+    loaded, unpickled = paddle.jit.load(name), pickle.load(open(f"{{name}}.pickle", "rb"))
+    for x in map(paddle.to_tensor, inputs):
+        results.append([y.numpy() for y in (loaded(x), predict(name, x), unpickled(x))])
+pickle.dump(results, open("results", "wb"))
+"""
+
+
+def test_deployment_in_a_new_process(tmp_path):
+    full = make_layer(**EVERY_OPTION)
+    layers = {
+        "rows": (make_layer(), []),
+        "full": (full, [2]),
+        "int8": (full.quantize("weight_only_int8", group_size=64), [2]),
+        "fp8": (full.quantize("block_wise_fp8"), []),
+    }
+    jobs, calls = {}, []
+    for name, (layer, batch) in layers.items():
+        spec = InputSpec([-1] * len(batch) + [-1, 128], "bfloat16")
+        paddle.jit.save(layer, str(tmp_path / name), input_spec=[spec])
+        (tmp_path / f"{name}.pickle").write_bytes(pickle.dumps(layer))
+        inputs = [tokens(*batch, count, 128) for count in (0, 1, 6)]
+        jobs[name] = [x.numpy() for x in inputs]
+        calls += [(layer, x) for x in inputs]
+    (tmp_path / "jobs").write_bytes(pickle.dumps(jobs))
+
+    process = run_python("-c", DEPLOYMENT, cwd=tmp_path)
+    assert process.returncode == 0, process.stderr
+    results = pickle.loads((tmp_path / "results").read_bytes())
+    for (layer, x), outputs in zip(calls, results, strict=True):
+        for output in outputs:
+            assert_layer_is_right(layer, x, tensor(output))
+
+
+def test_a_predictor_needs_only_the_library(tmp_path):
+    """As in a C++ program: the library is opened, and the Python package is never imported."""
+    layer, x = make_layer(), tokens(3, 128)
+    paddle.jit.save(layer, str(tmp_path / "moe"), input_spec=[InputSpec([-1, 128], "bfloat16")])
+    np.save(tmp_path / "x.npy", x.numpy())
+    program = f"""
+import ctypes, sys, numpy as np, paddle
+paddle.set_device("cpu")
+ctypes.CDLL(sys.argv[1])
+{PREDICT}
+np.save("y.npy", predict("moe", paddle.to_tensor(np.load("x.npy")), new_ir=True).numpy())
+"""
+    process = run_python("-c", program, fastdeploy_moe.library_path(), cwd=tmp_path)
+    assert process.returncode == 0, process.stderr
+    assert_layer_is_right(layer, x, tensor(np.load(tmp_path / "y.npy")))
