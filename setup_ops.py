@@ -39,8 +39,8 @@ CXX_FLAGS += ["-ffp-contract=off"]
 ISA_FLAGS = {
     "x86_64": {
         "plain": [],
-        "avx2": ["-mavx2", "-mfma", "-mf16c"],
-        "avx512_bf16": ["-mfma", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"],
+        "avx2": ["-mavx2", "-mfma", "-mf16c", "-mprfchw"],
+        "avx512_bf16": ["-mprfchw", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"],
     },
     "aarch64": {"plain": [], "neon": [], "neon_bf16": ["-march=armv8.2-a+bf16"]},
 }
@@ -114,7 +114,8 @@ def paddle_binding(cuda: bool) -> Binding:
     headers = system_includes(paddle / "include", paddle / "include/third_party")
     flags = [*headers, "-DPADDLE_NO_PYTHON"]
     if cuda:
-        flags += ["-DPADDLE_WITH_CUDA", *system_includes(cuda_home() / "include")]
+        toolkit = cuda_home() / "include"  # From CUDA 13, Thrust has a folder of its own.
+        flags += ["-DPADDLE_WITH_CUDA", *system_includes(toolkit, toolkit / "cccl")]
     # Python and C++ predictors both load these two, so the one library serves either.
     link = [f"-L{paddle / 'libs'}", "-Wl,--no-as-needed", "-lphi", "-lcommon", "-Wl,--as-needed"]
     if (paddle / "libs/libiomp5.so").exists():

@@ -5,12 +5,12 @@ import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
-
-from fastdeploy_moe import FusedMoE, reference
-from fastdeploy_moe.checkpoints import Block
 from support.checks import assert_rows_close, assert_same_bits
 from support.layers import array, parameters_of, tokens
 from support.models import FAMILIES, block_output, save_model
+
+from fastdeploy_moe import FusedMoE, reference
+from fastdeploy_moe.checkpoints import Block
 
 ROUTED = "model.layers.1.mlp.experts"
 

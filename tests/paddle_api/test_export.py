@@ -6,8 +6,6 @@ import numpy as np
 import paddle
 import pytest
 from paddle.static import InputSpec
-
-import fastdeploy_moe
 from support.backends import as_tuple
 from support.checks import assert_same_bits
 from support.layers import (
@@ -21,6 +19,8 @@ from support.layers import (
     tokens,
 )
 from support.problems import FP32, OPS, Problem
+
+import fastdeploy_moe
 
 MODES = pytest.mark.parametrize("full_graph", [False, True], ids=["sot", "full_graph"])
 

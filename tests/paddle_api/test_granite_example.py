@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from support.models import save_model
 
 torch = pytest.importorskip("torch")

@@ -1,11 +1,11 @@
 import numpy as np
 import paddle
 import pytest
-
-from fastdeploy_moe import incubate, reference
 from support.checks import assert_rows_close
 from support.layers import PADDLE, array
 from support.problems import Problem
+
+from fastdeploy_moe import incubate, reference
 
 
 def arguments_for(quant_method="none"):

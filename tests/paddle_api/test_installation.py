@@ -5,11 +5,11 @@ from pathlib import Path
 
 import paddle
 import pytest
+from support.layers import run_python
+from support.models import save_model
 
 import fastdeploy_moe
 from fastdeploy_moe.__main__ import main
-from support.layers import run_python
-from support.models import save_model
 
 
 @pytest.fixture

@@ -5,9 +5,6 @@ import numpy as np
 import paddle
 import pytest
 from paddle.amp.auto_cast import amp_initialize
-
-from fastdeploy_moe import FusedMoE, reference
-from fastdeploy_moe.reference.layer import layer_route
 from support.checks import assert_rows_close, assert_same_bits
 from support.layers import (
     EVERY_OPTION,
@@ -18,6 +15,9 @@ from support.layers import (
     tensor,
     tokens,
 )
+
+from fastdeploy_moe import FusedMoE, reference
+from fastdeploy_moe.reference.layer import layer_route
 
 OPTIONS = {
     "plain": {},

@@ -1,14 +1,14 @@
-"""FastDeploy cannot be installed beside these tests, so a stand-in has the attributes that we read."""
+"""A stand-in for FastDeploy, with the attributes that the plug-in reads."""
 
 import sys
 from types import SimpleNamespace
 
 import paddle
 import pytest
+from support.layers import assert_layer_is_right, make_layer, tokens
 
 from fastdeploy_moe import plugin
 from fastdeploy_moe.config import PARAMETERS
-from support.layers import assert_layer_is_right, make_layer, tokens
 
 BACKEND = "fastdeploy.model_executor.layers.moe.fused_moe_cutlass_backend"
 NOAUX_TC = {"scoring": "sigmoid", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}

@@ -4,9 +4,6 @@ import pickle
 import numpy as np
 import paddle
 import pytest
-
-from fastdeploy_moe import reference
-from fastdeploy_moe.config import MATRICES
 from support.checks import assert_rows_close, assert_same_bits
 from support.layers import (
     EVERY_OPTION,
@@ -18,6 +15,9 @@ from support.layers import (
     tokens,
 )
 from support.problems import QUANTIZED_FORMATS
+
+from fastdeploy_moe import reference
+from fastdeploy_moe.config import MATRICES
 
 # The relative error that each format's rounding gives to evenly spread values, with a margin.
 ROUNDING = {"weight_only_int8": 0.008, "weight_only_int4": 0.09, "block_wise_fp8": 0.04}

@@ -1,7 +1,6 @@
 """Users' saved files hold these names and layouts. A failure here means that they stop loading."""
 
 import paddle
-
 from support.layers import EVERY_OPTION, make_layer, parameters_of
 
 GRAPH_OPS = """
