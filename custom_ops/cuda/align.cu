@@ -4,41 +4,43 @@
 namespace moe::cuda {
 namespace {
 
-struct AlignSink {
-  AlignTask task;
+__device__ void fill(int32_t* array, int64_t begin, int64_t end, int step, int value) {
+#pragma unroll 1
+  for (int64_t i = begin; i < end; i += step) array[i] = value;
+}
 
-  __device__ int padded(int count) const {
-    return round_up(unsigned(count), unsigned(task.block_size));
-  }
+__global__ void __launch_bounds__(kSortThreads) align_kernel(AlignTask task, Chunks chunks) {
+  BlockSort sort(task.choices, chunks, blockIdx.x);
+  admit_next_kernel();
+  await_inputs();
+  const unsigned block = task.block_size;
+  const auto padded = [&](unsigned count) { return int(round_up(count, block)); };
+  const int total = sort.count_and_scan(padded);
+  sort.place([&](const BlockSort::Placed& slot) {
+    if (slot.expert >= 0) task.sorted_slots[slot.row] = slot.token * task.choices.top_k + slot.choice;
+  });
 
-  __device__ void place(int slot, int expert, int row) const {
-    if (expert >= 0) task.sorted_slots[row] = slot;
+  // The whole grid shares out the padding: a warp for each expert's, and everyone for the tail.
+  const int thread = blockIdx.x * kSortThreads + threadIdx.x, threads = gridDim.x * kSortThreads;
+  const int unused = int(task.choices.slots());
+  for (int expert = thread / kWarp; expert < task.choices.local_experts; expert += threads / kWarp) {
+    const int first = sort.first_row(expert), count = sort.count(expert);
+    fill(task.sorted_slots + first + count, lane_index(), padded(count) - count, kWarp, unused);
+    fill(task.block_experts + first / block, lane_index(), padded(count) / block, kWarp, expert);
   }
-
-  __device__ void finish(const ExpertRows& rows) const {
-    const int thread = blockIdx.x * kSortThreads + threadIdx.x, threads = gridDim.x * kSortThreads;
-    const int unused_slot = int(task.choices.slots());
-    const auto fill = [](int32_t* array, int64_t begin, int64_t end, int step, int value) {
-      for (int64_t i = begin; i < end; i += step) array[i] = value;
-    };
-    for (int expert = thread / kWarp; expert < task.choices.local_experts;
-         expert += threads / kWarp) {
-      const int first = rows.first[expert], count = rows.count[expert], end = first + padded(count);
-      fill(task.sorted_slots + first + count, lane_index(), end - first - count, kWarp, unused_slot);
-      fill(task.block_experts + first / task.block_size, lane_index(),
-           (end - first) / task.block_size, kWarp, expert);
-    }
-    fill(task.sorted_slots, int64_t{rows.total} + thread, task.capacity, threads, unused_slot);
-    fill(task.block_experts, int64_t{rows.total / task.block_size} + thread,
-         ceil_div(unsigned(task.capacity), unsigned(task.block_size)), threads, -1);
-    if (thread == 0) *task.padded_total = rows.total;
-  }
-};
+  fill(task.sorted_slots + total, thread, task.capacity - total, threads, unused);
+  fill(task.block_experts + total / block, thread, ceil_div(unsigned(task.capacity - total), block), threads, -1);
+  if (thread == 0) *task.padded_total = total;
+}
 
 }  // namespace
 
 void run(const AlignTask& task, Workspace& workspace, Queue queue) {
-  sort_by_expert(Gpu(queue), workspace, task.choices, AlignSink{task});
+  const Gpu gpu(queue);
+  const int experts = task.choices.local_experts;
+  const Chunks chunks = Chunks::cut(gpu, workspace, task.choices);
+  const int blocks = std::max(chunks.count, std::min(gpu.multiprocessors(), ceil_div(experts, kSortThreads / kWarp)));
+  gpu.launch(align_kernel, {blocks, kSortThreads, BlockSort::shared_bytes(experts)}, task, chunks);
 }
 
 }  // namespace moe::cuda

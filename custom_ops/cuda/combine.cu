@@ -4,116 +4,162 @@
 namespace moe::cuda {
 namespace {
 
+constexpr int kWarpsPerBlock = 4;
+constexpr int kMostSlotsInFlight = 8;
+
 struct Slot {
-  int row = -1;
-  int expert = 0;
-  float weight = 0.0f;
+  int row;  // negative if there is nothing to read
+  int expert;
+  float weight;
 };
 
 // A slot whose indices are out of range reads nothing, and spoils the token through its weight.
-__device__ Slot read_slot(const CombineTask& task, int64_t token, int j) {
-  const int64_t row = task.row_of_slot[j * task.tokens + token];
-  const int64_t expert = task.ids.data ? task.ids[token * task.top_k + j] : 0;
-  const float weight = task.weights[token * task.top_k + j];
-  if (row < 0 || expert < 0) return {};
-  if (row >= task.rows || (task.bias && expert >= task.experts)) return {-1, 0, NAN};
-  return {int(row), int(expert), weight};
+template <bool kSimple>
+__device__ __forceinline__ Slot read_slot(const CombineTask& task, unsigned token, int choice) {
+  const auto read = [](const Indices& indices, unsigned i) {
+    if constexpr (kSimple) {
+      return static_cast<const int32_t*>(indices.data)[i];
+    } else {
+      return indices[i];
+    }
+  };
+  const bool exists = choice < task.top_k;
+  choice = exists ? choice : 0;
+  const unsigned slot = token * task.top_k + choice;
+  const float weight = task.weights[slot];
+  const auto row = read(task.row_of_slot, choice * unsigned(task.tokens) + token);
+  const auto expert = task.ids.data ? read(task.ids, slot) : 0;
+  const bool skipped = !exists | (row < 0) | (expert < 0);
+  const bool invalid = (row >= int(task.rows)) | (!kSimple && task.bias && expert >= task.experts);
+  return {skipped | invalid ? -1 : int(row), int(expert), skipped ? 0.0f : invalid ? NAN : weight};
 }
 
-// Rows of the output and its like may start anywhere, and end inside a vector.
+// A thread's columns of one row, kept as whole registers until they are used.
 template <class T, int kCount>
-struct RowPiece {
-  int64_t hidden, column;
+struct Piece {
+  using Bits = std::conditional_t<kCount * sizeof(T) == 16, uint4, std::conditional_t<kCount * sizeof(T) == 4, uint32_t, uint16_t>>;
+  Bits bits = {};
 
-  __device__ bool is_whole(const T* row) const {
-    return kCount > 1 && is_vector_aligned(row, hidden * sizeof(T));
-  }
-
-  __device__ void add(const void* rows, int64_t index, float weight, float* sums) const {
-    const T* row = static_cast<const T*>(rows) + index * hidden;
-    Vector<T, kCount> values = {};
-    if (is_whole(row)) {
-      values = *reinterpret_cast<const Vector<T, kCount>*>(row + column);
-    } else {
+  __device__ void add_to(float* sums, float weight) const {
+    const auto values = bit_cast<Vector<T, kCount>>(bits);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (column + i < hidden) values.at[i] = row[column + i];
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] += weight * float(values.at[i]);
-  }
-
-  __device__ void store(void* rows, int64_t index, const float* sums) const {
-    T* row = static_cast<T*>(rows) + index * hidden;
-    Vector<T, kCount> values;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values.at[i] = T(sums[i]);
-    if (is_whole(row)) {
-      *reinterpret_cast<Vector<T, kCount>*>(row + column) = values;
-    } else {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (column + i < hidden) row[column + i] = values.at[i];
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (std::is_same_v<T, BFloat16> && kCount > 1) {
+        const uint32_t pair = bit_cast<Vector<uint32_t, kCount / 2>>(bits).at[i / 2];
+        sums[i] += weight * __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
+      } else {
+        sums[i] += weight * float(values.at[i]);
       }
     }
   }
 };
 
-// kBatch rows are in flight at once.
-template <class T, int kCount, int kBatch>
-__global__ void __launch_bounds__(RowGrid::kThreads, 8) combine_kernel(CombineTask task, RowGrid grid) {
-  extern __shared__ Slot block_slots[];
+// A thread's columns of [rows,H] tensors. Unless kAligned, rows may start anywhere and end inside them.
+template <class T, int kCount, bool kAligned>
+struct Columns {
+  int hidden, first;
+
+  __device__ void add(const void* rows, int64_t index, float weight, float* sums) const {
+    const T* from = static_cast<const T*>(rows) + index * hidden + first;
+    using Whole = Piece<T, kCount>;
+    if constexpr (kAligned) {
+      Whole{*reinterpret_cast<const typename Whole::Bits*>(from)}.add_to(sums, weight);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[i] += weight * (first + i < hidden ? float(from[i]) : 0.0f);
+    }
+  }
+
+  __device__ void store(void* rows, int64_t index, const float* sums) const {
+    T* to = static_cast<T*>(rows) + index * hidden + first;
+    Vector<T, kCount> values;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values.at[i] = T(sums[i]);
+      if (!kAligned && first + i < hidden) to[i] = values.at[i];
+    }
+    if constexpr (kAligned) *reinterpret_cast<Vector<T, kCount>*>(to) = values;
+  }
+};
+
+// A warp takes stretches of one token's columns, with kSlots rows in flight. Its lanes read a slot each.
+// kSimple promises aligned rows, int32 indices, no bias, and no more than kSlots slots.
+template <class T, int kCount, int kSlots, bool kSimple>
+__global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kSimple ? 8 : 5)
+    combine_kernel(const __grid_constant__ CombineTask task, unsigned warps_per_token) {
   admit_next_kernel();
+  const unsigned warp = __shfl_sync(kAllLanes, blockIdx.x * kWarpsPerBlock + threadIdx.x / kWarp, 0), token = warp / warps_per_token;
+  const int hidden = task.hidden, start = warp % warps_per_token * kWarp * kCount;
+  if (token >= task.tokens) return await_inputs();
   if (!task.slots_precede_input) await_inputs();
-  const int64_t token = grid.token();
-  const int padded_top_k = round_up(task.top_k, kBatch);
-  Slot* slots = block_slots + threadIdx.y * padded_top_k;
-  for (int j = threadIdx.x; j < padded_top_k; j += blockDim.x) {
-    slots[j] = token < task.tokens && j < task.top_k ? read_slot(task, token, j) : Slot{};
-  }
-  __syncthreads();
+  const Slot early = read_slot<kSimple>(task, token, lane_index());
   await_inputs();
-  if (!grid.has_work()) return;
+  TRACE(41);
 
-  const RowPiece<T, kCount> piece{task.hidden, grid.vector() * kCount};
-  const T* input = static_cast<const T*>(task.input) + piece.column;
-  float sums[kCount] = {}, weight_sum = 0.0f;
-  for (int first = 0; first < task.top_k; first += kBatch) {
-    Vector<T, kCount> values[kBatch] = {};
+#pragma unroll 1
+  for (int stretch = start; stretch < hidden; stretch += warps_per_token * kWarp * kCount) {
+    const Columns<T, kCount, kSimple> columns{hidden, stretch + lane_index() * kCount};
+    const bool exists = columns.first < hidden;
+    const T* input = static_cast<const T*>(task.input) + (exists ? columns.first : 0);
+    float sums[kCount] = {}, weight_sum = 0.0f;
+    Slot mine = early;
+#pragma unroll 1
+    for (int first = 0; first < (kSimple ? kSlots : task.top_k); first += kSlots) {
+      if (first == kWarp) mine = read_slot<kSimple>(task, token, kWarp + lane_index());
+      Piece<T, kCount> pieces[kSlots];
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
-      const int row = slots[first + j].row;
-      if (row < 0) continue;
-      values[j] = *reinterpret_cast<const Vector<T, kCount>*>(input + row * task.input_pitch);
+      for (int j = 0; j < kSlots; ++j) {
+        const int row = __shfl_sync(kAllLanes, mine.row, first + j);
+        // Nothing reads these rows again, so they need not stay in the cache.
+        const auto* from = reinterpret_cast<const typename Piece<T, kCount>::Bits*>(input + int64_t{row} * int(task.input_pitch));
+#if CH == 1
+        if (row >= 0) pieces[j].bits = __ldcg(from);
+#else
+        if (row >= 0) pieces[j].bits = __ldcs(from);
+#endif
+      }
+#pragma unroll
+      for (int j = 0; j < kSlots; ++j) {
+        const float weight = __shfl_sync(kAllLanes, mine.weight, first + j);
+        weight_sum += weight;
+        pieces[j].add_to(sums, weight);
+      }
+#pragma unroll 4
+      for (int j = first; !kSimple && task.bias && j < first + kSlots; ++j) {
+        const int expert = __shfl_sync(kAllLanes, mine.row < 0 ? -1 : mine.expert, j);
+        const float weight = __shfl_sync(kAllLanes, mine.weight, j);
+        if (expert >= 0) columns.add(task.bias, expert, weight, sums);
+      }
     }
-#pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
-      const float weight = slots[first + j].weight;
-      weight_sum += weight;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) sums[i] += weight * float(values[j].at[i]);
-    }
+    const float factor = task.renormalize ? __fdividef(task.scale, weight_sum + kSumEpsilon) : task.scale;
+    for (float& sum : sums) sum *= factor;
+    if (exists && task.addend) columns.add(task.addend, token, 1.0f, sums);
+    if (exists) columns.store(task.output, token, sums);
   }
-  if (task.bias) {
-    for (int j = 0; j < task.top_k; ++j) {
-      if (slots[j].row >= 0) piece.add(task.bias, slots[j].expert, slots[j].weight, sums);
-    }
-  }
-
-  const float normalizer = task.renormalize ? 1.0f / (weight_sum + kSumEpsilon) : 1.0f;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) sums[i] = sums[i] * normalizer * task.scale;
-  if (task.addend) piece.add(task.addend, token, 1.0f, sums);
-  piece.store(task.output, token, sums);
+  TRACE(42);
 }
 
-template <class T, int kCount, int kBatch>
+template <class T, int kCount>
+auto kernel_for(const CombineTask& task) {
+  const int64_t row_bytes = task.hidden * sizeof(T);
+  if constexpr (kCount * sizeof(T) >= 4) {
+    if (!task.bias && !task.ids.wide && !task.row_of_slot.wide && is_vector_aligned(task.output, row_bytes) && is_vector_aligned(task.addend, row_bytes)) {
+      if (task.top_k <= 2) return combine_kernel<T, kCount, 2, true>;
+      if (task.top_k <= 4) return combine_kernel<T, kCount, 4, true>;
+      if (task.top_k <= kMostSlotsInFlight) return combine_kernel<T, kCount, kMostSlotsInFlight, true>;
+    }
+  }
+  return combine_kernel<T, kCount, kMostSlotsInFlight, false>;
+}
+
+template <class T, int kCount>
 void launch_combine(const Gpu& gpu, const CombineTask& task) {
-  const RowGrid rows(task.tokens, ceil_div(task.hidden, kCount));
-  Grid grid = rows.grid();
-  grid.shared_bytes = grid.threads.y * round_up(task.top_k, kBatch) * sizeof(Slot);
-  gpu.launch(combine_kernel<T, kCount, kBatch>, grid, task, rows);
+  // In a long batch a warp goes on along its row, so that it waits for its indices less often.
+  const int64_t stretches = ceil_div(task.hidden, kWarp * kCount);
+  const int64_t each = std::clamp<int64_t>(task.tokens * stretches / (knob("CW", 64) * gpu.multiprocessors()), 1, knob("CREP", 4));
+  const int64_t warps_per_token = ceil_div(stretches, each);
+  require(task.tokens * warps_per_token <= INT32_MAX, "the output is too large for the combine");
+  gpu.launch(kernel_for<T, kCount>(task), {ceil_div(task.tokens * warps_per_token, kWarpsPerBlock), kWarpsPerBlock * kWarp}, task, warps_per_token);
 }
 
 }  // namespace
@@ -121,12 +167,10 @@ void launch_combine(const Gpu& gpu, const CombineTask& task) {
 void combine(const Gpu& gpu, const CombineTask& task) {
   with_float_type(task.dtype, [&](auto element) {
     using T = decltype(element);
-    if (!is_vector_aligned(task.input, task.input_pitch * sizeof(T))) {
-      return launch_combine<T, 1, 8>(gpu, task);
-    }
-    // Fewer registers keep more blocks resident, which a small k needs to fill the memory bus.
-    if (task.top_k <= 2) return launch_combine<T, Vector<T>::kSize, 2>(gpu, task);
-    launch_combine<T, Vector<T>::kSize, 8>(gpu, task);
+    if (!is_vector_aligned(task.input, task.input_pitch * sizeof(T))) return launch_combine<T, 1>(gpu, task);
+    // A short batch is over sooner with more threads that do less each.
+    if (task.tokens * task.hidden <= knob("CSMALL", 64) * 1024) return launch_combine<T, 4 / sizeof(T)>(gpu, task);
+    launch_combine<T, Vector<T>::kSize>(gpu, task);
   });
 }
 

@@ -1,4 +1,4 @@
-// Dispatch: route, sort, then read each token once and write it k times.
+// Dispatch: route, find each slot's row, then read each token once and write it k times.
 #include <cuda_fp8.h>
 
 #include "cuda/elements.cuh"
@@ -7,90 +7,194 @@
 namespace moe::cuda {
 namespace {
 
-struct DispatchSink {
-  DispatchTask task;
-
-  __device__ int padded(int count) const { return count; }
-
-  __device__ void place(int slot, int expert, int row) const {
-    const int top_k = task.route.top_k;
-    task.row_of_slot[slot % top_k * task.route.tokens + slot / top_k] = row;
-    task.expert_of_row[row] = expert;
-  }
-
-  __device__ void finish(const ExpertRows& rows) const {
-    if (!is_last_block()) return;
-    for (int expert = threadIdx.x; expert < task.route.experts; expert += kSortThreads) {
-      task.prefix_sums[expert] = rows.first[expert] + rows.count[expert];
-    }
-  }
-};
-
-template <class Out>
-__device__ Out quantize(float value, float scale) {
-  if constexpr (std::is_same_v<Out, int8_t>) {
-    const float scaled = kInt8Max * scale * value;
+template <class In, class Out>
+__device__ Out convert(In value, float scale) {
+  if constexpr (std::is_same_v<In, Out>) {
+    return value;
+  } else if constexpr (std::is_same_v<Out, int8_t>) {
+    const float scaled = kInt8Max * scale * float(value);
     return scaled != scaled ? 0 : int8_t(roundf(fminf(fmaxf(scaled, -kInt8Max), kInt8Max)));
   } else {
-    return Out(kFloat8Max * scale * value);  // the conversion saturates
+    return Out(kFloat8Max * scale * float(value));  // the conversion saturates
   }
+}
+
+// One thread's vector of one token, on its way to k rows.
+template <class In, class Out, int kCount>
+class TokenPiece {
+ public:
+  __device__ TokenPiece(const DispatchTask& task, int64_t token, int vector)
+      : task_(task), token_(token), vectors_(task.hidden / kCount), vector_(vector) {
+    if (vector < vectors_) values_ = static_cast<const Vector<In, kCount>*>(task.input)[token * vectors_ + vector];
+  }
+
+  template <class RowOf>
+  __device__ void write(RowOf row_of_choice) const {
+    constexpr int kBatch = 8;
+    const int top_k = task_.route.top_k;
+    auto* column = static_cast<Vector<Out, kCount>*>(task_.permuted) + vector_;
+#pragma unroll 1
+    for (int first = 0; first < top_k && vector_ < vectors_; first += kBatch) {
+      unsigned rows[kBatch];
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) rows[j] = row_of_choice(min(first + j, top_k - 1));
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+#if CH == 1
+        if constexpr (sizeof(*column) == 16) { if (first + j < top_k) __stcs((uint4*)&column[uint64_t{rows[j]} * vectors_], bit_cast<uint4>(copy_for(first + j))); continue; }
+#endif
+        if (first + j < top_k) column[uint64_t{rows[j]} * vectors_] = copy_for(first + j);
+      }
+    }
+  }
+
+ private:
+  __device__ Vector<Out, kCount> copy_for(int choice) const {
+    if constexpr (std::is_same_v<In, Out>) {
+      return values_;
+    } else {
+      const float scale = task_.in_scale[task_.route.ids[token_ * task_.route.top_k + choice]];
+      Vector<Out, kCount> copy;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) copy.at[i] = convert<In, Out>(values_.at[i], scale);
+      return copy;
+    }
+  }
+
+  const DispatchTask& task_;
+  int64_t token_;
+  unsigned vectors_, vector_;
+  Vector<In, kCount> values_;
+};
+
+__global__ void __launch_bounds__(kSortThreads) sort_kernel(DispatchTask task, Choices choices, Chunks chunks) {
+  BlockSort sort(choices, chunks, blockIdx.x);
+  await_inputs();
+  admit_next_kernel();
+  TRACE(4);
+  sort.count_and_scan();
+  TRACE(6);
+  sort.place([&](const BlockSort::Placed& slot) {
+    task.row_of_slot[slot.choice * choices.tokens + slot.token] = slot.row;
+    task.expert_of_row[slot.row] = slot.expert;
+  });
+  for (int expert = threadIdx.x; blockIdx.x == 0 && expert < choices.all_experts; expert += kSortThreads) {
+    task.prefix_sums[expert] = sort.first_row(expert) + sort.count(expert);
+  }
+  TRACE(8);
 }
 
 template <class In, class Out, int kCount>
-__global__ void __launch_bounds__(RowGrid::kThreads) copy_kernel(DispatchTask task, RowGrid grid) {
-  constexpr int kBatch = 8;
-  if (!grid.has_work()) return await_inputs();
-  const int64_t token = grid.token(), column = grid.vector();
-  // The sort admits us after its own wait, so the tokens can be read while it runs.
-  const auto values = static_cast<const Vector<In, kCount>*>(task.input)[token * grid.vectors + column];
+__global__ void __launch_bounds__(RowGrid::kThreads) copy_kernel(const __grid_constant__ DispatchTask task, RowGrid grid, int window, int late) {
   admit_next_kernel();
+  if (!grid.has_work()) return await_inputs();
+  const int64_t token = grid.token();
+  if (late) await_inputs();
+  if (window) {
+    const int64_t offset = (token * grid.vectors + grid.vector()) * 16, inside = offset & (window - 1), ahead = offset - inside + window + inside * 8;
+    if (inside < window / 8 && ahead < grid.tokens * grid.vectors * 16) prefetch(static_cast<const char*>(task.input) + ahead);
+  }
+  // The sort admits us after its own wait, so the tokens can be read while it runs.
+  const TokenPiece<In, Out, kCount> piece(task, token, grid.vector());
   await_inputs();
+  TRACE(41);
+  piece.write([&](int choice) { return task.row_of_slot[choice * grid.tokens + token]; });
+  TRACE(42);
+}
 
-  const int top_k = task.route.top_k;
-  for (int first = 0; first < top_k; first += kBatch) {
-    int rows[kBatch];
+// A short batch needs no sort: a slot's row is the number of slots that come before it, and a warp
+// can count those in a few instructions.
+constexpr int kCountingThreads = 256;
+constexpr int kCountingWarps = kCountingThreads / kWarp;
+constexpr int kIdsPerLane = 16;
+constexpr int kMostSlotsToCount = kIdsPerLane * kWarp;
+
+class SlotCounter {
+ public:
+  __device__ explicit SlotCounter(const RouteTask& route) {
+    const int slots = route.tokens * route.top_k;
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
-      if (first + j < top_k) rows[j] = task.row_of_slot[(first + j) * grid.tokens + token];
-    }
-#pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
-      if (first + j >= top_k) break;
-      Vector<Out, kCount> copy;
-      if constexpr (std::is_same_v<In, Out>) {
-        copy = values;
-      } else {
-        const float scale = task.in_scale[task.expert_of_row[rows[j]]];
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) copy.at[i] = quantize<Out>(float(values.at[i]), scale);
-      }
-      static_cast<Vector<Out, kCount>*>(task.permuted)[rows[j] * grid.vectors + column] = copy;
+    for (int i = 0; i < kIdsPerLane; ++i) {
+      const int slot = i * kWarp + lane_index();
+      keys_[i] = key_of(slot < slots ? static_cast<const int*>(route.ids.data)[slot] : kMaxExperts, slot);
     }
   }
+
+  __device__ int slots_before(int expert, int slot) const {
+    int count = 0;
+    for (const int key : keys_) count += key < key_of(expert, slot);
+    return __reduce_add_sync(kAllLanes, count);
+  }
+
+ private:
+  static __device__ int key_of(int expert, int slot) { return expert * kMostSlotsToCount + slot; }
+
+  int keys_[kIdsPerLane];
+};
+
+// Blocks take `pieces` of each token, and those that are left over take the prefix sums.
+template <class In, class Out, int kCount>
+__global__ void __launch_bounds__(kCountingThreads) count_and_copy_kernel(const __grid_constant__ DispatchTask task, int pieces) {
+  __shared__ int rows[kMaxTopK];
+  const RouteTask& route = task.route;
+  const int token = blockIdx.x / pieces, part = blockIdx.x % pieces, warp = threadIdx.x / kWarp;
+  admit_next_kernel();
+  await_inputs();
+  if (token >= route.tokens) {
+    const int expert = (blockIdx.x - route.tokens * pieces) * kCountingWarps + warp;
+    const int sum = SlotCounter(route).slots_before(expert + 1, 0);
+    if (expert < route.experts && lane_index() == 0) task.prefix_sums[expert] = sum;
+    return;
+  }
+
+  const TokenPiece<In, Out, kCount> piece(task, token, part * kCountingThreads + threadIdx.x);
+  const SlotCounter counter(route);
+#pragma unroll 1
+  for (int choice = warp; choice < route.top_k; choice += kCountingWarps) {
+    const int slot = token * route.top_k + choice, expert = static_cast<const int*>(route.ids.data)[slot];
+    const int row = counter.slots_before(expert, slot);
+    if (lane_index() != 0) continue;
+    rows[choice] = row;
+    if (part != 0) continue;
+    task.row_of_slot[choice * route.tokens + token] = row;
+    task.expert_of_row[row] = expert;
+  }
+  __syncthreads();
+  piece.write([&](int choice) { return rows[choice]; });
+}
+
+template <class In, class Out, int kCount>
+void sort_and_copy(const Gpu& gpu, Workspace& workspace, const DispatchTask& task) {
+  const RouteTask& route = task.route;
+  const Choices choices{route.tokens, route.top_k, route.experts, route.experts, route.ids};
+  if (choices.slots() <= knob("COUNT", kMostSlotsToCount)) {
+    const int pieces = ceil_div(task.hidden / kCount, kCountingThreads);
+    const Grid grid{route.tokens * pieces + ceil_div(route.experts, kCountingWarps), kCountingThreads};
+    return gpu.launch(count_and_copy_kernel<In, Out, kCount>, grid, task, pieces);
+  }
+  const Chunks chunks = Chunks::cut(gpu, workspace, choices);
+  gpu.launch(sort_kernel, {chunks.count, kSortThreads, BlockSort::shared_bytes(route.experts)}, task, choices, chunks);
+  const RowGrid rows(route.tokens, task.hidden / kCount);
+  gpu.launch(copy_kernel<In, Out, kCount>, rows.grid(), task, rows, knob("WIN", 0) << 20, knob("LATE", 0));
 }
 
 template <class In, class Out>
-void copy_tokens(const Gpu& gpu, const DispatchTask& task) {
-  constexpr int kWide = Vector<In>::kSize;
-  const bool aligned = is_vector_aligned(task.input, task.hidden * sizeof(In));
-  const RowGrid grid(task.route.tokens, aligned ? task.hidden / kWide : task.hidden);
-  gpu.launch(aligned ? copy_kernel<In, Out, kWide> : copy_kernel<In, Out, 1>, grid.grid(), task, grid);
+void sort_and_copy(const Gpu& gpu, Workspace& workspace, const DispatchTask& task) {
+  if (!is_vector_aligned(task.input, task.hidden * sizeof(In))) return sort_and_copy<In, Out, 1>(gpu, workspace, task);
+  sort_and_copy<In, Out, Vector<In>::kSize>(gpu, workspace, task);
 }
 
 }  // namespace
 
 void run(const DispatchTask& task, Workspace& workspace, Queue queue) {
+  run(task.route, workspace, queue);
   const Gpu gpu(queue);
-  const RouteTask& route = task.route;
-  run(route, workspace, queue);
-  const Choices choices{route.tokens, route.top_k, route.experts, route.experts, route.ids};
-  sort_by_expert(gpu, workspace, choices, DispatchSink{task});
   with_float_type(task.dtype, [&](auto element) {
     using In = decltype(element);
     using Bits = std::conditional_t<sizeof(In) == 2, uint16_t, uint32_t>;
-    if (task.permuted_dtype == DType::kInt8) return copy_tokens<In, int8_t>(gpu, task);
-    if (task.permuted_dtype == DType::kFloat8) return copy_tokens<In, __nv_fp8_e4m3>(gpu, task);
-    copy_tokens<Bits, Bits>(gpu, task);
+    if (task.permuted_dtype == DType::kInt8) return sort_and_copy<In, int8_t>(gpu, workspace, task);
+    if (task.permuted_dtype == DType::kFloat8) return sort_and_copy<In, __nv_fp8_e4m3>(gpu, workspace, task);
+    sort_and_copy<Bits, Bits>(gpu, workspace, task);
   });
 }
 

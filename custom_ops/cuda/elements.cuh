@@ -62,12 +62,14 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy of `bytes` (0 to 16) and fills the rest of the vector with zeros.
-// The libraries' wrappers take only a constant size, or all or nothing.
-__device__ __forceinline__ void copy_vector_async(void* shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(bytes)
-               : "memory");
+// Starts a copy of 16 bytes, or of zeros where they do not exist. The libraries' wrappers pass a
+// size instead, which costs five more instructions each time.
+__device__ __forceinline__ void copy_vector_async(void* shared, const void* global, bool exists = true) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(int{exists})
+      : "memory");
 }
 
 // A thread for each vector of each token's row. Short rows share a block.

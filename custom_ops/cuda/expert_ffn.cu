@@ -1,7 +1,7 @@
 // The FFN on rows that the caller has ordered by expert.
 #include "cuda/ffn/plan.cuh"
 #include "cuda/ffn/schedule.cuh"
-#include "cuda/hopper/gemv.cuh"
+#include "cuda/hopper/gemv_plan.cuh"
 
 namespace moe::cuda {
 namespace {
@@ -93,31 +93,28 @@ __global__ void expert_of_row_kernel(RowCounts counts, int* ids) {
   }
 }
 
-// Each row is a token with a single slot.
-void run_rows_as_gemv(const Gpu& gpu, Workspace& workspace, const FfnTask& task) {
-  const int experts = task.weights.experts;
-  int* ids = allocate<int>(workspace, task.rows);
-  gpu.launch(expert_of_row_kernel, {1, kSortThreads}, RowCounts(task), ids);
-  const Choices choices{task.rows, 1, experts, experts, ids};
-  hopper::run_as_gemv(gpu, workspace, {task.weights, choices, task.input, nullptr, nullptr, task.output});
-}
-
 }  // namespace
 
 void run(const FfnTask& task, Workspace& workspace, Queue queue) {
   if (task.rows == 0) return;
   const Gpu gpu(queue);
-  if (uses_hopper(gpu) && task.layout != RowLayout::kPadded && hopper::prefers_gemv(task.weights, task.rows, 1)) {
-    return run_rows_as_gemv(gpu, workspace, task);
+  const RowCounts counts(task);
+  ExpertWeights weights = task.weights;
+  const Kernels kernels = choose_kernels(gpu, workspace, weights);
+  const auto plan = hopper::gemv::plan(gpu, kernels, weights, task.rows, 1);
+  if (plan && task.layout != RowLayout::kPadded) {
+    // Each row is a token with a single slot.
+    int* ids = allocate<int>(workspace, task.rows);
+    gpu.launch(expert_of_row_kernel, {1, kSortThreads}, counts, ids);
+    const Choices choices{task.rows, 1, weights.experts, weights.experts, ids};
+    return hopper::gemv::run(gpu, workspace, kernels, *plan, {weights, choices, task.input, nullptr, nullptr, task.output});
   }
 
-  // Rows that are to be left alone cannot lend their memory to an aligned copy of the input.
   const int64_t hidden = task.weights.hidden();
   const bool in_place = is_vector_aligned(task.input, 2 * hidden);
-  FfnPlan ffn(gpu, workspace, task.weights, task.rows, in_place ? task.output : nullptr);
+  FfnPlan ffn(gpu, workspace, kernels, weights, task.rows, in_place ? task.output : nullptr);
   ffn.set_input(task.input, task.rows, nullptr);
 
-  const RowCounts counts(task);
   const int64_t fill_blocks = std::min<int64_t>(ceil_div(task.rows, 64), gpu.multiprocessors());
   gpu.launch(schedule_kernel, {fill_blocks, kSortThreads}, counts, ffn.schedule(), ffn.tile_rows(), ffn.result());
   ffn.run();

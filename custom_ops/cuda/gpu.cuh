@@ -16,6 +16,14 @@ inline int knob(const char* name, int fallback) {  // KNOB
   return text ? std::atoi(text) : fallback;        // KNOB
 }  // KNOB
 
+#ifdef MOE_TRACE  // KNOB
+static __constant__ unsigned long long* trace_buffer;  // KNOB
+extern "C" void moe_add_setter(void (*)(void*));  // KNOB
+static int trace_registered = (moe_add_setter([](void* p) { cudaMemcpyToSymbol(trace_buffer, &p, 8); }), 0);  // KNOB
+#define TRACE(id) if (threadIdx.x % 128 == 0 || (id) >= 48 && threadIdx.x % 32 == 0) { unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); if (trace_buffer && blockIdx.x < 1024) trace_buffer[(id) * 1024 + blockIdx.x] = t; }  // KNOB
+#else  // KNOB
+#define TRACE(id)  // KNOB
+#endif  // KNOB
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffu;
 
@@ -112,6 +120,11 @@ __device__ __forceinline__ void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
+}
+
+// Safe even before await_inputs(), and takes the misses in the L2 and the TLB off the critical path.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }

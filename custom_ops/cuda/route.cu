@@ -42,7 +42,7 @@ __device__ float warp_sum(float value) {
 
 // A softmax over nothing but -inf is zero everywhere: these two keep 0/0 out of it.
 __device__ float softmax_offset(float largest) { return fmaxf(largest, -FLT_MAX); }
-__device__ float softmax_factor(float sum) { return sum > 0.0f ? 1.0f / sum : 0.0f; }
+__device__ float softmax_factor(float sum) { return sum > 0.0f ? __frcp_rn(sum) : 0.0f; }
 
 struct Scorer {
   Scoring scoring;
@@ -60,7 +60,7 @@ struct Slots {
   int expert[kSlotsPerLane] = {};
   float score[kSlotsPerLane] = {};
 
-  __device__ void set(int slot, int its_expert, float its_score = 0.0f) {
+  __device__ void set(int slot, int its_expert, float its_score) {
 #pragma unroll
     for (int i = 0; i < kSlotsPerLane; ++i) {
       if (slot == i * kWarp + lane_index()) expert[i] = its_expert, score[i] = its_score;
@@ -182,8 +182,7 @@ class Run {
 };
 
 template <int kCapacity>
-__device__ Slots choose_top_k(const RouteTask& task, const Runs& runs, int64_t token) {
-  const Run<kCapacity> run(task, runs);
+__device__ Slots choose_top_k(const RouteTask& task, const Run<kCapacity>& run, int64_t token) {
   const float* logits = task.logits + token * task.experts;
   float scores[kCapacity];
   run.read(logits, [&](int i, float logit) { scores[i] = clean_score(logit); });
@@ -193,8 +192,11 @@ __device__ Slots choose_top_k(const RouteTask& task, const Runs& runs, int64_t t
     float largest = -INFINITY, sum = 0.0f;
     run.for_each([&](int i) { largest = fmaxf(largest, scores[i]); });
     score.offset = softmax_offset(warp_max(largest));
-    run.for_each([&](int i) { sum += __expf(scores[i] - score.offset); });
-    score.factor = softmax_factor(warp_sum(sum));
+    // Where the factor would neither rank the experts nor survive renormalising, it can stay one.
+    if (!task.renormalize || !task.ranks_by_logit()) {
+      run.for_each([&](int i) { sum += __expf(scores[i] - score.offset); });
+      score.factor = softmax_factor(warp_sum(sum));
+    }
   }
 
   // Padding reads as -inf from either source, so that it cannot lift a group's rank.
@@ -211,12 +213,17 @@ __device__ Slots choose_top_k(const RouteTask& task, const Runs& runs, int64_t t
   uint32_t keys[kCapacity];
   run.make_keys(scores, task.kept_groups, keys);
   Slots slots;
-  for (int slot = 0; slot < task.top_k; ++slot) slots.set(slot, run.pop_best(keys));
 #pragma unroll
   for (int i = 0; i < kSlotsPerLane; ++i) {
-    if (i * kWarp + lane_index() >= task.top_k) break;
+    const int count = min(task.top_k - i * kWarp, kWarp);
+    if (count <= 0) break;
+#pragma unroll 2
+    for (int lane = 0; lane < count; ++lane) {
+      const int expert = run.pop_best(keys);
+      if (lane == lane_index()) slots.expert[i] = expert;
+    }
     const float logit = clean_score(logits[slots.expert[i]]);
-    slots.score[i] = logit == -INFINITY ? 0.0f : score(logit);
+    if (lane_index() < count && logit != -INFINITY) slots.score[i] = score(logit);
   }
   return slots;
 }
@@ -266,12 +273,16 @@ __device__ void write_slots(const RouteTask& task, int64_t token, const Slots& s
 template <int kCapacity>
 __global__ void __launch_bounds__(kWarpsPerBlock* kWarp) route_kernel(RouteTask task, Runs runs) {
   admit_next_kernel();
-  await_inputs();
   const int64_t token = int64_t(blockIdx.x) * kWarpsPerBlock + threadIdx.x / kWarp;
-  if (token >= task.tokens) return;
+  const Run<kCapacity> run(task, runs);
+  if (token >= task.tokens) return await_inputs();
+  prefetch(task.logits + token * task.experts + min(lane_index() * kCapacity, task.experts - 1));
+  await_inputs();
+  TRACE(1);
   write_slots(task, token,
               task.scoring == Scoring::kGroupSoftmax ? choose_group_winners(task, token)
-                                                     : choose_top_k<kCapacity>(task, runs, token));
+                                                     : choose_top_k(task, run, token));
+  TRACE(2);
 }
 
 template <int kCapacity = 1>

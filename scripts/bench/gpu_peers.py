@@ -1,6 +1,6 @@
 """The usual way to run the layer on PyTorch: sort and copy, torch._grouped_mm twice, gather and sum."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,7 +12,7 @@ BLOCK = 1024
 
 
 @triton.jit
-def _softmax_top_k(logits: Any, ids: Any, weights: Any, experts: Any, top_k: Any, WIDTH: tl.constexpr) -> None:
+def _softmax_top_k(logits: tl.tensor, ids: tl.tensor, weights: tl.tensor, experts: tl.tensor, top_k: tl.tensor, WIDTH: tl.constexpr) -> None:
     token = tl.program_id(0)
     expert = tl.arange(0, WIDTH)
     scores = tl.load(logits + token * experts + expert, expert < experts, -float("inf"))
@@ -26,7 +26,7 @@ def _softmax_top_k(logits: Any, ids: Any, weights: Any, experts: Any, top_k: Any
 
 
 @triton.jit
-def _copy_row(x: Any, slot_of_row: Any, rows: Any, row_of_slot: Any, hidden: Any, top_k: Any, BLOCK: tl.constexpr) -> None:
+def _copy_row(x: tl.tensor, slot_of_row: tl.tensor, rows: tl.tensor, row_of_slot: tl.tensor, hidden: tl.tensor, top_k: tl.tensor, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slot_of_row + row)
     tl.store(row_of_slot + slot, row)
@@ -37,7 +37,7 @@ def _copy_row(x: Any, slot_of_row: Any, rows: Any, row_of_slot: Any, hidden: Any
 
 
 @triton.jit
-def _swiglu(both: Any, out: Any, width: Any, BLOCK: tl.constexpr) -> None:
+def _swiglu(both: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(both + row * 2 * width + column, column < width).to(tl.float32)
@@ -46,7 +46,7 @@ def _swiglu(both: Any, out: Any, width: Any, BLOCK: tl.constexpr) -> None:
 
 
 @triton.jit
-def _gather_and_sum(rows: Any, weights: Any, row_of_slot: Any, out: Any, hidden: Any, TOP_K: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _gather_and_sum(rows: tl.tensor, weights: tl.tensor, row_of_slot: tl.tensor, out: tl.tensor, hidden: tl.tensor, TOP_K: tl.constexpr, BLOCK: tl.constexpr) -> None:
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)

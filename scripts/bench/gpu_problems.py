@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,17 +47,19 @@ class Batch:
     weights: Weights
 
 
-def copies_to_rotate(shape: LayerShape) -> int:
+def random_layers(shape: LayerShape, make: Callable[[LayerShape], Weights]) -> list[Weights]:
     """Enough layers that no call finds its weights in the cache."""
-    layer_bytes = 6 * shape.experts * shape.hidden * shape.width
-    return min(MOST_CALLS, -(-WEIGHT_BYTES_TO_ROTATE // layer_bytes))
+    first = make(shape)
+    copies = min(MOST_CALLS, -(-WEIGHT_BYTES_TO_ROTATE // (first.up_gate.nbytes + first.down.nbytes)))
+    return [first, *(make(shape) for _ in range(copies - 1))]
 
 
 def random_batches(
     shape: LayerShape, tokens: int, layers: list[Weights], dtype: torch.dtype, skew: float = 0.0
 ) -> list[Batch]:
     """`skew` is the spread of a preference for some experts that all tokens share."""
-    calls = max(2, min(MOST_CALLS, 8192 // tokens))
+    torch.manual_seed(tokens)
+    calls = max(2, min(MOST_CALLS, 32768 // tokens))
     return [
         Batch(
             torch.randn(tokens, shape.hidden, dtype=dtype, device="cuda"),

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/mma_sm80.hpp>
 
 #include "cuda/ffn/problem.cuh"
 
@@ -16,12 +17,27 @@ namespace moe::cuda {
 // Register r holds column lane/4 + 8*(r%2), at inputs 2*(lane%4) + 8*(r/2) and the next.
 using Fragments = uint32_t[kMmaSteps][4];
 
+// sums += a 16x16 fragment of weights times 8 tokens.
+template <class T>
+__device__ __forceinline__ void mma(float* sums, const uint32_t (&weights)[4], const uint32_t* tokens) {
+  using Mma = std::conditional_t<std::is_same_v<T, BFloat16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                 cute::SM80_16x8x16_F32F16F16F32_TN>;
+  Mma::fma(sums[0], sums[1], sums[2], sums[3], weights[0], weights[1], weights[2], weights[3],
+           tokens[0], tokens[1], sums[0], sums[1], sums[2], sums[3]);
+}
+
 struct Strip {
   const Projection& weights;
   int expert;
   int column;
   int block;
+  bool scales_now;  // false if the epilogue applies them
 };
+
+template <class Format>
+__device__ __forceinline__ Strip strip_of(const Product& product, int expert, int panel, int strip, int block) {
+  return {product.weights, expert, product.strip_column(panel, strip), block, !Format::has_column_scales(product.weights)};
+}
 
 // The scales of a strip travel through the pipeline with it.
 inline constexpr int kScaleBytes = kStripColumns * 2;
@@ -83,8 +99,7 @@ struct Boxed {
     for_each_vector<kRows, kRowBytes / kVectorBytes, kThreads>([&](int row, int vector) {
       const int byte = vector * kVectorBytes;
       const bool inside = origin.row + row < matrix.rows && origin.byte + byte < matrix.row_bytes;
-      copy_vector_async(to + offset(row, vector), inside ? box + row * matrix.row_bytes + byte : base,
-                        inside ? kVectorBytes : 0);
+      copy_vector_async(to + offset(row, vector), box + row * matrix.row_bytes + byte, inside);
     });
   }
 };
@@ -125,7 +140,7 @@ struct Unaligned {
       for (int row = 0; row < 64; row += 16) {
         copy_vector_async(to + (first_row + row) * kPitch + vector * kVectorBytes,
                           reinterpret_cast<const void*>(from + row * source.row_bytes),
-                          first_row + row < rows ? kVectorBytes : 0);
+                          first_row + row < rows);
       }
     });
   }

@@ -1,17 +1,14 @@
-// What the FFN and the fused layer have in common: the choice of kernel, and its scratch memory.
+// What the FFN and the fused layer have in common: the tiled kernel and its scratch memory.
 #pragma once
 
-#include "cuda/ffn/problem.cuh"
+#include "cuda/ffn/kernels.cuh"
 
 namespace moe::cuda {
-
-// Whether to use the Hopper kernels. FASTDEPLOY_MOE_CUDA_PATH can insist on either kind.
-bool uses_hopper(const Gpu& gpu);
 
 class FfnPlan {
  public:
   // The result has `rows` rows. It goes to `output`, which must be aligned, or else to scratch.
-  FfnPlan(const Gpu& gpu, Workspace& workspace, const ExpertWeights& weights, int64_t rows, void* output);
+  FfnPlan(const Gpu& gpu, Workspace& workspace, const Kernels& kernels, const ExpertWeights& weights, int64_t rows, void* output);
 
   // Row r is computed from input[source_rows[r]], or from input[r] if there are none.
   void set_input(const void* input, int64_t input_rows, const int* source_rows);
@@ -25,8 +22,8 @@ class FfnPlan {
 
  private:
   const Gpu& gpu_;
-  FfnProblem problem_;
   void (*launch_)(const Gpu&, const FfnProblem&);
+  FfnProblem problem_;
 };
 
 }  // namespace moe::cuda

@@ -11,6 +11,7 @@ namespace moe::cuda {
 inline constexpr int kRowStep = 8;
 inline constexpr int kStripColumns = 64;
 inline constexpr int kStrips = 2;
+inline constexpr int kPanelColumns = kStrips * kStripColumns;
 inline constexpr int kPanelThreads = 4 * kWarp;
 inline constexpr int kBlockDepth = 64;  // inputs in one pipeline stage
 inline constexpr int kMmaDepth = 16;
@@ -35,13 +36,21 @@ struct alignas(16) Schedule {
   __device__ RowTile* tiles() { return reinterpret_cast<RowTile*>(this + 1); }
 };
 
-// 16-bit rows that start on 16-byte boundaries.
+// 16-bit rows that start on 16-byte boundaries. Those read by cp.async are padded with zeros.
 struct Rows {
   void* data;
   int64_t pitch;  // in elements
 };
 
 enum class Epilogue { kSwiglu, kSwigluOai, kLinear };
+
+inline int bits_of(WeightFormat format) {
+  return format == WeightFormat::kPlain ? 16 : format == WeightFormat::kInt4 ? 4 : 8;
+}
+
+inline Epilogue epilogue_of(Activation activation) {
+  return activation == Activation::kSwiglu ? Epilogue::kSwiglu : Epilogue::kSwigluOai;
+}
 
 struct Product {
   Projection weights;
@@ -51,7 +60,8 @@ struct Product {
   Rows output;
 
   MOE_INLINE int blocks() const { return ceil_div(int(weights.inputs), kBlockDepth); }
-  MOE_INLINE int panels() const { return ceil_div(int(weights.outputs), kStrips * kStripColumns); }
+  MOE_INLINE int output_columns() const { return weights.outputs / (epilogue == Epilogue::kLinear ? 1 : 2); }
+  MOE_INLINE int panels() const { return ceil_div(int(weights.outputs), kPanelColumns); }
 
   // A SwiGLU panel pairs a strip of gate columns with the matching strip of up columns.
   MOE_INLINE int strip_column(int panel, int strip) const {
@@ -62,8 +72,6 @@ struct Product {
 
 struct FfnProblem {
   int experts;
-  DType dtype;
-  WeightFormat format;
   int64_t rows;
   int tile_rows;  // the most in a row tile
   Product up, down;
@@ -76,11 +84,6 @@ struct FfnProblem {
 // Where vector `vector` of row `row` lies in a tile with the 128-byte swizzle.
 __device__ __forceinline__ int swizzled(int row, int vector) {
   return row * kSwizzleBytes + (vector ^ (row % 8)) * kVectorBytes;
-}
-
-// How many bytes of the vector that starts at element `first` are inside a row of `length`.
-__device__ __forceinline__ int bytes_inside(int first, int length) {
-  return 2 * max(0, min(length - first, kHalvesPerVector));
 }
 
 }  // namespace moe::cuda

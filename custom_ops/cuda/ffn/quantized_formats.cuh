@@ -36,18 +36,18 @@ struct Integer : Boxed<Integer<T, kBits>, kStripColumns * kBits / 16, kSwizzleBy
     return {column / kColumnsPerRow, block * kSwizzleBytes};
   }
 
-  // One scale for a whole column is left to the epilogue, where it is free and exact.
+  // One scale for a whole column can be left to the epilogue, where it is free and exact.
   static MOE_INLINE bool has_column_scales(const Projection& p) { return p.group_size >= p.inputs; }
 
   // Called by eight lanes.
   static __device__ void copy_scales(char* to, const Strip& strip, int lane) {
     const Projection& p = strip.weights;
-    if (has_column_scales(p) || strip.column >= p.outputs) return;
-    const int shift = p.group_size == kBlockDepth ? 0 : 1;
-    const int64_t groups = (p.inputs / kBlockDepth + shift) >> shift;
+    if (!strip.scales_now || strip.column >= p.outputs) return;
+    const int shift = has_column_scales(p) ? 30 : p.group_size == kBlockDepth ? 0 : 1;
+    const int64_t groups = (int(p.inputs) / kBlockDepth - 1 >> shift) + 1;
     const T* from = static_cast<const T*>(p.scale) +
                     (strip.expert * groups + (strip.block >> shift)) * p.outputs + strip.column;
-    copy_vector_async(to + lane * kVectorBytes, from + lane * kHalvesPerVector, kVectorBytes);
+    copy_vector_async(to + lane * kVectorBytes, from + lane * kHalvesPerVector);
   }
 
   // The low bits of each half of `bits`, less the stored offset. They become the mantissa of a
@@ -82,7 +82,7 @@ struct Integer : Boxed<Integer<T, kBits>, kStripColumns * kBits / 16, kSwizzleBy
       const int pair = i / 2, word = i % 2 * kVectorsPerColumn + pair / kColumnsPerRow;
       to[i / 4][i % 4] = expand(words[word / 4][word % 4] >> (pair % kColumnsPerRow * kBits));
     }
-    if (has_column_scales(strip.weights)) return;
+    if (!strip.scales_now) return;
 #pragma unroll
     for (int i = 0; i < 4 * kMmaSteps; ++i) {
       const T scale = reinterpret_cast<const T*>(scales)[fragment_column(i % 2)];

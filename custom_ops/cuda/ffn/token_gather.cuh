@@ -5,52 +5,67 @@
 
 namespace moe::cuda {
 
-// Eight lanes copy a row's 128 bytes. They share out the indices of their rows, to save registers.
+// Eight lanes copy a row's 128 bytes, and go on to another row in each pass.
+//
+// The rows' addresses wait in shared memory and are read a batch at a time. Computed on the spot,
+// they would all pass through one pair of registers, and each copy would stall on the one before.
 template <int kThreads, int kMostRows>
 class TokenGather {
+  static constexpr int kRowsPerPass = kThreads / 8;
+  static constexpr int kBatch = 512 / kThreads;
+  static constexpr int kPasses = round_up(ceil_div(kMostRows, kRowsPerPass), kBatch);
+  static_assert(kRowsPerPass % 8 == 0, "a thread's rows must share one swizzle");
+
  public:
-  __device__ TokenGather(const Product& product, int first_row, int rows)
-      : data_(static_cast<const char*>(product.input.data)),
-        pitch_(2 * product.input.pitch),
-        inputs_(product.weights.inputs),
-        rows_(rows) {
+  struct alignas(kVectorBytes) Addresses {
+    const char* of[kRowsPerPass][kPasses];
+  };
+
+  __device__ TokenGather(const Product& product, int first_row, int rows, Addresses& addresses)
+      : addresses_(addresses.of[row_of(0)]), inputs_(product.weights.inputs), rows_(rows) {
+    __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kIndices; ++i) {
-      const int row = first_row + min(row_of(8 * i + vector()), rows - 1);
-      sources_[i] = product.source_rows ? product.source_rows[row] : row;
+    for (int first = 0; first < kPasses; first += 8) {
+      const int pass = min(first + vector(), kPasses - 1), row = first_row + min(row_of(pass), rows - 1);
+      const int64_t source = product.source_rows ? product.source_rows[row] : row;
+      addresses_[pass] = static_cast<const char*>(product.input.data) + 2 * source * product.input.pitch;
     }
+    __syncwarp();
   }
 
   // Rows past the tile's end keep what they held: no other row's result depends on them.
   __device__ void copy(char* to, int block) const {
     const int input = block * kBlockDepth + vector() * kHalvesPerVector;
-    const int bytes = bytes_inside(input, inputs_);
-    const char* from = data_ + (bytes ? 2 * input : 0);
     to += swizzled(row_of(0), vector());
+    const char* from[kBatch];
+    const auto read_addresses = [&](int first) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      if (pass * kRowsPerPass >= rows_) break;
-      const unsigned source = __shfl_sync(kAllLanes, sources_[pass / 8], pass % 8, 8);
-      if (row_of(pass) < rows_) {
-        copy_vector_async(to + pass * kRowsPerPass * kSwizzleBytes, from + uint64_t{source} * pitch_, bytes);
+      for (int i = 0; i < kBatch; ++i) {
+        // Written out, or the compiler scatters the halves of the sums over unpaired registers.
+        asm("mad.wide.s32 %0, %1, 2, %2;" : "=l"(from[i]) : "r"(input), "l"(addresses_[first + i]));
       }
+    };
+    read_addresses(0);
+#pragma unroll 1
+    for (int first = 0;;) {
+      const int rows_left = rows_ - row_of(first);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (i * kRowsPerPass < rows_left) copy_vector_async(to + i * kRowsPerPass * kSwizzleBytes, from[i], input < inputs_);
+      }
+      if ((first += kBatch) * kRowsPerPass >= rows_) return;
+      to += kBatch * kRowsPerPass * kSwizzleBytes;
+      read_addresses(first);
     }
   }
 
  private:
-  static constexpr int kRowsPerPass = kThreads / 8;
-  static constexpr int kPasses = ceil_div(kMostRows, kRowsPerPass);
-  static constexpr int kIndices = ceil_div(kPasses, 8);
-  static_assert(kRowsPerPass % 8 == 0, "a thread's rows must share one swizzle");
-
   static __device__ int vector() { return threadIdx.x % 8; }
   static __device__ int row_of(int pass) { return pass * kRowsPerPass + threadIdx.x % kThreads / 8; }
 
-  const char* data_;
-  unsigned pitch_;
+  const char** addresses_;
   int inputs_;
   int rows_;
-  int sources_[kIndices];
 };
 
 }  // namespace moe::cuda

@@ -9,15 +9,17 @@
 
 namespace moe::cuda::hopper {
 
+// Barriers are set up one lane at a time, so it is warps that share them out.
 template <class Format>
-__device__ void initialize_barriers(Control& control) {
-  const int i = threadIdx.x;
-  if (i < kMostStages) {
-    for (auto& team : control.weights) team[i].initialize(kWeightArrivals<Format>, kTeamWarps);
-    control.tokens[i].initialize(kTokenThreads, kTeams * kTeamWarps);
-    if (i < kQueuedTiles) control.queue[i].initialize(1, TileQueue::kReaders);
-    if (i == 0) control.turn.initialize(kTeamWarps, kTeamWarps);
-    ptx::fence_proxy_async(ptx::space_shared);
+__device__ void initialize_barriers(const Parameters& p, Control& control, int warp) {
+  if (cute::elect_one_sync()) {
+#pragma unroll 1
+    for (int i = warp; i < max(p.weight_stages, p.token_stages); i += kThreads / kWarp) {
+      for (auto& team : control.weights) team[i].initialize(PanelLoader<Format, kWarp>::kArrivals, kTeamWarps);
+      control.tokens[i].initialize(kTokenThreads, kTeams * kTeamWarps);
+    }
+    if (warp < kQueuedTiles) control.queue[warp].initialize(1, TileQueue::kReaders);
+    ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
   __syncthreads();
 }
@@ -26,24 +28,28 @@ template <class Format>
 __global__ void __launch_bounds__(kThreads, 1) ffn_kernel(const __grid_constant__ Parameters p) {
   extern __shared__ __align__(1024) char shared[];
   const SharedMemory<Format> memory(shared, p);
-  if (threadIdx.x == kWarp) {
-    for (const PhaseParameters& phase : p.phases) {
-      if (Format::kBoxed) cute::prefetch_tma_descriptor(&phase.weights);
-      cute::prefetch_tma_descriptor(&phase.output.map);
-    }
-  }
-  initialize_barriers<Format>(memory.control());
-
+  TRACE(9);
   // The shuffle tells the compiler that all lanes agree, so roles live in uniform registers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  initialize_barriers<Format>(p, memory.control(), warp);
+
   if (warp < kTeams * kTeamWarps) {
     cutlass::arch::warpgroup_reg_alloc<MOST_ROWS == 208 ? 240 : 224>();
+    // A descriptor takes a microsecond to fetch, and these warps have nothing to do yet.
+    const PhaseParameters& phase = p.phases[warp / kTeamWarps];
+    if (const int map = warp % kTeamWarps; map < 3 && (map > 0 || Format::kBoxed) && cute::elect_one_sync()) {
+      cute::prefetch_tma_descriptor(&phase.weights + map);
+    }
+    __syncwarp();
+    TRACE(11);
     Team<Format>(p, memory, warp / kTeamWarps).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<MOST_ROWS == 208 ? 24 : 56>();
     // The other warps touch memory only for tiles that these have handed out.
+    prefetch(p.schedule);
     await_inputs();
     admit_next_kernel();
+    TRACE(10);
     const int role = warp - kTeams * kTeamWarps;
     if (role < kTeams) {
       produce_weights(p, memory, role);
@@ -65,14 +71,15 @@ template <class Format>
 PhaseParameters describe_phase(const FfnProblem& problem, const Product& product) {
   PhaseParameters phase{};
   phase.product = product;
-  if constexpr (Format::kBoxed) {
-    phase.weights = map_weights(product.weights.weight, problem.experts, Format::matrix(product.weights),
-                                Format::kBoxRows, Format::kBoxBytes);
-  }
+  phase.weights = PanelLoader<Format, kWarp>::map(product.weights, problem.experts);
   phase.input = RowMap(product.input, problem.rows, product.weights.inputs);
   phase.output = RowMap(product.output, problem.rows, product.output.pitch);
-  const bool reuses_weights = problem.rows > int64_t{problem.experts} * problem.tile_rows;
-  phase.band = knob("BAND", reuses_weights ? 8 : 1);
+  const bool streams = problem.rows <= int64_t{problem.experts} * knob("SROWS", 64);
+  phase.teams = knob(product.epilogue == Epilogue::kLinear ? "DTEAMS" : "UTEAMS", streams ? 1 : 2);
+  phase.across = ceil_div(product.panels(), phase.teams);
+  phase.stages_in_flight = phase.teams == 1 ? knob("FLY1", 3) : knob("FLY2", problem.rows <= int64_t{problem.experts} * 160 ? 2 : 99);
+  const bool reuses_weights = problem.rows > int64_t{problem.experts} * problem.tile_rows * 3 / 4;
+  phase.band = knob("BAND", reuses_weights && product.weights.inputs * product.weights.outputs > (8 << 20) ? 8 : 1);
   return phase;
 }
 
@@ -85,10 +92,12 @@ void Ffn<Format>::launch(const Gpu& gpu, const FfnProblem& problem) {
   // The tokens need the deeper ring: the scheduler rides on it, and both teams must be done with a stage.
   p.weight_stages = std::min(Memory::kBytesForStages / (Memory::kBytesPerWeightStage + p.token_stage_bytes), kMostStages);
   p.weight_stages = knob("WS", p.weight_stages);
-  p.token_stages = std::min((Memory::kBytesForStages - p.weight_stages * Memory::kBytesPerWeightStage) / p.token_stage_bytes, p.weight_stages + 2);
+  p.token_stages = std::min((Memory::kBytesForStages - p.weight_stages * Memory::kBytesPerWeightStage) / p.token_stage_bytes, p.weight_stages + knob("TPLUS", p.phases[kUp].teams == 1 ? 0 : 2));
   p.token_stages = knob("TS", std::min(p.token_stages, kMostStages));
-  const bool streams = knob("EVICT", problem.rows <= int64_t{problem.experts} * problem.tile_rows * 3 / 4);
+  const bool streams = knob("EVICT", problem.rows <= int64_t{problem.experts} * 144 && problem.rows * 2 * (problem.down.weights.inputs + problem.down.weights.outputs) <= (16 << 20));
   p.weight_cache_hint = uint64_t(streams ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  for (PhaseParameters& phase : p.phases) phase.stages_in_flight = std::min(phase.stages_in_flight, p.weight_stages);
+  p.lead_a = knob("LA", 3), p.lead_b = knob("LB", 1);
   p.flags = knob("FLAGS", 0);
   gpu.launch(ffn_kernel<Format>, {gpu.multiprocessors(), kThreads, kSharedBytes}, p);
 }

@@ -1,6 +1,7 @@
 // What the warps of the Hopper FFN kernel share: its parameters and its shared memory.
 #pragma once
 
+#include "cuda/ffn/token_gather.cuh"
 #include "cuda/hopper/pipe.cuh"
 #include "cuda/hopper/tensor_maps.cuh"
 
@@ -31,14 +32,16 @@ inline constexpr int kMostRows = kIsPlain<Format> ? MOST_ROWS : 160;
 
 enum Phase { kUp, kDown, kDone };
 
-// A block's unit of work: kTeams neighbouring panels of one row tile.
+// A block's unit of work: neighbouring panels of one row tile, for one team or both.
 struct Tile {
   int phase;
   int row_tile;
-  int first_panel;
+  int panels[kTeams];  // negative for a team that sits this one out
   int expert;
   int first_row;
   int rows;
+
+  __device__ int panel_of(int team) const { return team == 0 ? panels[0] : panels[1]; }
 };
 
 struct PhaseParameters {
@@ -46,6 +49,9 @@ struct PhaseParameters {
   RowMap input;
   RowMap output;
   Product product;
+  int teams;  // that share a tile
+  int across;  // tiles in a row tile
+  int stages_in_flight;  // for each team
   int band;  // row tiles that take their turns together, so that their weights are read once
 };
 
@@ -58,15 +64,17 @@ struct Parameters {
   int token_stage_bytes;
   uint64_t weight_cache_hint;
   uint64_t output_cache_hint;
-  int flags;
+  int flags, lead_a, lead_b;
 };
 enum { kTmaTokens = 1, kOrder = 2, kLagRelease = 4, kNoStore = 8, kNoEpilogue = 16 };
 
+using Gather = TokenGather<kTokenThreads, MOST_ROWS>;
+
 struct Control {
+  Gather::Addresses token_addresses;
   StageBarriers weights[kTeams][kMostStages];
   StageBarriers tokens[kMostStages];
   StageBarriers queue[kQueuedTiles];
-  StageBarriers turn;
   Tile tiles[kQueuedTiles];
 };
 

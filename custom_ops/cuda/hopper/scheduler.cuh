@@ -45,40 +45,57 @@ class TileQueue {
 class Scheduler {
  public:
   __device__ Scheduler(const Parameters& parameters, bool active)
- : p_(parameters), draws_(active && lane_index() == 0) {
+ : p_(parameters), active_(active) {
+    if (!active) return;
     draw_ticket();
     row_tiles_ = p_.schedule->row_tiles;
+    look_up_ticket();
   }
 
-  // Does not wait for the answer. Drawing any earlier than needed would unbalance the blocks.
-  __device__ void draw_ticket() {
-    if (draws_) ticket_ = atomicAdd(&p_.schedule->next_ticket, 1);
+  // The next tile is found in three steps, spread over the last stages of this one, so that none
+  // waits for memory. Starting any earlier than that would unbalance the blocks.
+  __device__ void before_stage(int stages_left, int stages) {
+    if (!active_) return;
+    if (stages_left == min(p_.lead_a, stages)) draw_ticket();
+    if (stages_left == min(p_.lead_b, stages)) look_up_ticket();
   }
 
-  __device__ Tile tile_of_ticket() const {
-    unsigned ticket = __shfl_sync(kAllLanes, ticket_, 0);
-    for (int phase = kUp; phase < kDone; ++phase) {
-      if (p_.flags & (32 << phase)) continue;  // KNOB
-      const unsigned across = ceil_div(p_.phases[phase].product.panels(), kTeams);
-      if (ticket >= row_tiles_ * across) {
-        ticket -= row_tiles_ * across;
-        continue;
-      }
-      const unsigned band = p_.phases[phase].band;
-      const unsigned first = ticket / (band * across) * band, place = ticket - first * across;
-      const unsigned height = min(band, row_tiles_ - first);
-      const int row_tile = first + place % height;
-      const RowTile& rows = p_.schedule->tiles()[row_tile];
-      return {phase, row_tile, int(place / height) * kTeams, rows.expert, rows.first_row, rows.rows};
-    }
-    return {kDone};
-  }
+  __device__ const Tile& next() const { return next_; }
 
  private:
+  __device__ void draw_ticket() {
+    if (lane_index() == 0) ticket_ = atomicAdd(&p_.schedule->next_ticket, 1);
+  }
+
+  __device__ void look_up_ticket() {
+    unsigned ticket = __shfl_sync(kAllLanes, ticket_, 0);
+    int phase = kUp;
+    const unsigned up_tiles = p_.flags & 32 ? 0 : row_tiles_ * p_.phases[kUp].across;
+    if (ticket >= up_tiles) ticket -= up_tiles, phase = kDown;
+    const PhaseParameters& parameters = p_.phases[phase];
+    const unsigned across = parameters.across, band = parameters.band;
+    next_.phase = ticket < row_tiles_ * across ? phase : kDone;
+    if (phase == kDown && (p_.flags & 64)) next_.phase = kDone;  // KNOB
+    if (next_.phase == kDone) return;
+
+    const unsigned first = ticket / (band * across) * band, place = ticket - first * across;
+    const unsigned height = min(band, row_tiles_ - first);
+    next_.row_tile = first + place % height;
+    const int panel = place / height * parameters.teams;
+    const int other = parameters.teams == kTeams && panel + 1 < parameters.product.panels() ? panel + 1 : -1;
+    // Teams take lone panels in turn, so that one stores while the other multiplies.
+    const bool swapped = other < 0 && next_.panels[0] >= 0;
+    next_.panels[0] = swapped ? other : panel;
+    next_.panels[1] = swapped ? panel : other;
+    const RowTile rows = p_.schedule->tiles()[next_.row_tile];
+    next_.expert = rows.expert, next_.first_row = rows.first_row, next_.rows = rows.rows;
+  }
+
   const Parameters& p_;
-  bool draws_;
-  unsigned row_tiles_;
+  bool active_;
+  unsigned row_tiles_ = 0;
   unsigned ticket_ = 0;
+  Tile next_ = {};
 };
 
 // Where a row tile's finished panels are counted. If the second product overwrites the input of the
@@ -89,12 +106,10 @@ __device__ __forceinline__ int& finished_panels(const Parameters& p, int row_til
 
 __device__ __forceinline__ void wait_for_activations(const Parameters& p, int row_tile) {
   if (p.flags & (32 | 8 | 16)) return;  // KNOB
-  if (lane_index() == 0) {
-    const int needed = p.phases[kUp].product.panels() * (p.output_overwrites_input ? p.schedule->row_tiles : 1);
-    const DeviceCounter finished(finished_panels(p, row_tile));
-    while (finished.load(::cuda::memory_order_acquire) < needed) continue;
-  }
-  __syncwarp();
+  const int needed = p.phases[kUp].product.panels() * (p.output_overwrites_input ? p.schedule->row_tiles : 1);
+  const DeviceCounter finished(finished_panels(p, row_tile));
+  while (finished.load(::cuda::memory_order_acquire) < needed) continue;
+  ptx::fence_proxy_async(ptx::space_global);
 }
 
 }  // namespace moe::cuda::hopper

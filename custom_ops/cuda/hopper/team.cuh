@@ -21,17 +21,17 @@ class Team {
 
   __device__ __forceinline__ void run() {
     TileQueue queue(memory_.control());
-    Pipe turn(&memory_.control().turn, 1);
     Sums<kRows> sums = {};
     while (true) {
       const Tile tile = queue.pop();
-      const int panel = tile.first_panel + index_;
+      const int panel = tile.panel_of(index_);
       // The next tile may be waiting for this very report.
-      if (tile.phase != kUp || panel >= p_.phases[kUp].product.panels()) report_panel();
+      if (tile.phase != kUp || panel < 0) report_panel();
       if (tile.phase == kDone) break;
+      TRACE(12 + 4 * tile.phase);
 
       const Product& product = p_.phases[tile.phase].product;
-      const bool active = panel < product.panels();
+      const bool active = panel >= 0;
       if (active) {
         with_row_count<kRowGranule, kRows>(tile.rows, [&](auto rows) {
           multiply<Wgmma<T, rows.value>>(product, tile.expert, panel, sums);
@@ -39,19 +39,12 @@ class Team {
       } else {
         pass_tokens_by(product.blocks());
       }
-      if (p_.flags & kOrder) index_ == 0 ? turn.wait_until_empty() : turn.wait_until_full();
+      TRACE(13 + 4 * tile.phase);
       if (active && !(p_.flags & kNoEpilogue)) {
         scale_and_add_bias<Format, kRows>(product, tile.expert, panel, sums);
         with_output(product.epilogue, [&](auto output) { store(output, tile, panel, sums); });
       }
-      if (p_.flags & kOrder) {
-        if (index_ == 0) {
-          if (lane_index() == 0) turn.mark_full();
-        } else {
-          turn.release(0);
-        }
-        turn.advance();
-      }
+      TRACE(14 + 4 * tile.phase);
       if (active && tile.phase == kUp && is_leader()) unreported_row_tile_ = tile.row_tile;
     }
     if (is_leader()) cute::tma_store_wait<0>();
@@ -70,7 +63,6 @@ class Team {
   template <class Mma>
   __device__ __forceinline__ void multiply(const Product& product, int expert, int panel, Sums<kRows>& sums) {
     const int blocks = product.blocks();
-    int held = kNothing, held_weights = 0;  // the stages that the tensor cores may still be reading
     for (auto& strip : sums) Mma::pin(strip);
     int block = 0;
     // If the loop could run no times, ptxas would serialise every wgmma in it.
@@ -90,14 +82,8 @@ class Team {
         }
         cute::warpgroup_commit_batch();
         if (block > 0) report_panel();
-#if LAG
-        cute::warpgroup_wait<1>();
-        if (held != kNothing) tokens_.release(held), weights_.release(held_weights);
-        held = tokens_.stage(), held_weights = weights_.stage();
-#else
         cute::warpgroup_wait<0>();
         tokens_.release(tokens_.stage()), weights_.release(weights_.stage());
-#endif
       } else {
         // One strip is expanded while the tensor cores work on the other.
 #pragma unroll
@@ -105,7 +91,7 @@ class Team {
           Fragments weights;
           Format::load(memory_.strip(index_, weights_.stage(), strip),
                        memory_.scales(index_, weights_.stage(), strip),
-                       {product.weights, expert, product.strip_column(panel, strip), block}, weights);
+                       strip_of<Format>(product, expert, panel, strip, block), weights);
           cute::warpgroup_arrive();
 #pragma unroll
           for (int step = 0; step < kMmaSteps; ++step) {
@@ -121,12 +107,7 @@ class Team {
       weights_.advance();
       tokens_.advance();
     } while (++block < blocks);
-    cute::warpgroup_wait<0>();
     for (auto& strip : sums) Mma::pin(strip);
-    if (held != kNothing) {
-      tokens_.release(held);
-      if (kIsPlain<Format>) weights_.release(held_weights);
-    }
     report_panel();
   }
 

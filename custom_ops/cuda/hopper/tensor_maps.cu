@@ -34,7 +34,7 @@ CUtensorMap map_weights(const void* data, int experts, ByteMatrix matrix, int bo
                         int box_bytes) {
   const cuuint64_t rows = matrix.rows, row_bytes = matrix.row_bytes;
   return map_bytes(data, {row_bytes, rows, cuuint64_t(experts)}, {row_bytes, rows * row_bytes},
-                   box_rows, box_bytes, knob("PROMO", 3));
+                   box_rows, box_bytes, knob("PROMO", 2));
 }
 
 RowMap::RowMap(const Rows& rows, int64_t count, int64_t columns) {

@@ -4,8 +4,6 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include <cute/arch/mma_sm80.hpp>
-
 #include "cuda/ffn/epilogue.cuh"
 #include "cuda/ffn/kernels.cuh"
 #include "cuda/ffn/token_gather.cuh"
@@ -22,14 +20,6 @@ struct Stage {
   char tokens[kTileRows * kSwizzleBytes];
   char scales[kStrips][kScaleBytes];
 };
-
-template <class T>
-__device__ __forceinline__ void mma(float* sums, const uint32_t (&weights)[4], const uint32_t* tokens) {
-  using Mma = std::conditional_t<std::is_same_v<T, BFloat16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                                 cute::SM80_16x8x16_F32F16F16F32_TN>;
-  Mma::fma(sums[0], sums[1], sums[2], sums[3], weights[0], weights[1], weights[2], weights[3],
-           tokens[0], tokens[1], sums[0], sums[1], sums[2], sums[3]);
-}
 
 template <class T>
 __device__ __forceinline__ void multiply(const Fragments (&weights)[kStrips], const char* tokens,
@@ -50,8 +40,10 @@ __device__ __forceinline__ void multiply(const Fragments (&weights)[kStrips], co
 }
 
 template <class T, class Output>
-__device__ __forceinline__ void store(Output, const Rows& output, const RowTile& tile, int panel,
+__device__ __forceinline__ void store(Output, const Product& product, const RowTile& tile, int panel,
                                       const Sums<kTileRows>& sums) {
+  const Rows& output = product.output;
+  const int columns = product.output_columns();
 #pragma unroll
   for (int group = 0; group < kTileRows / kRowStep; ++group) {
     if (group * kRowStep >= tile.rows) break;
@@ -64,6 +56,7 @@ __device__ __forceinline__ void store(Output, const Rows& output, const RowTile&
       cute::SM75_U32x1_MOVM_T::copy(Output::template piece<T>(sums, box, group, piece), pair);
       const int column = Output::box_column(panel, box) + Output::vector_of(piece) * kHalvesPerVector +
                          lane_index() % 4 * 2;
+      if (column + 1 >= columns) pair = column < columns ? pair & 0xffff : 0;
       if (row < tile.rows && column < output.pitch) *reinterpret_cast<uint32_t*>(to + column) = pair;
     }
   }
@@ -81,9 +74,11 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
   if (row_tile >= schedule->row_tiles) return;
   const RowTile tile = schedule->tiles()[row_tile];
 
-  const TokenGather<kPanelThreads, kTileRows> tokens(product, tile.first_row, tile.rows);
+  using Gather = TokenGather<kPanelThreads, kTileRows>;
+  __shared__ Gather::Addresses addresses;
+  const Gather tokens(product, tile.first_row, tile.rows, addresses);
   const auto strip_of = [&](int strip, int block) {
-    return Strip{product.weights, tile.expert, product.strip_column(panel, strip), block};
+    return cuda::strip_of<Format>(product, tile.expert, panel, strip, block);
   };
   const auto start_copy = [&](int block) {
     if (block < product.blocks()) {
@@ -113,7 +108,7 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
   }
 
   scale_and_add_bias<Format, kTileRows>(product, tile.expert, panel, sums);
-  with_output(product.epilogue, [&](auto output) { store<T>(output, product.output, tile, panel, sums); });
+  with_output(product.epilogue, [&](auto output) { store<T>(output, product, tile, panel, sums); });
 }
 
 template <class Format>
