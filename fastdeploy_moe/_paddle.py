@@ -44,7 +44,7 @@ class _Op:
         self.try_run = registered.try_run
         self.check = registered.check
 
-    def run_through_paddle(self, arguments: tuple[Any, ...]) -> list[Any]:
+    def run_checked(self, arguments: tuple[Any, ...]) -> list[Any]:
         tensors, options = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
         for name, tensor in zip(self.inputs, tensors, strict=True):
             _check_tensor(name, tensor)
@@ -55,9 +55,8 @@ class _Op:
         if not in_dynamic_mode():
             shapes = [[] if tensor is None else list(tensor.shape) for tensor in tensors]
             self.check(shapes, [0 if t is None else int(t.dtype) for t in tensors], values)
-        # Paddle 3.0's entry refuses empty outputs, and no tokens have no gradient to lose.
-        elif tensors[0].size == 0 and (empty := self.try_run((*tensors, *values), False)):
-            return list(empty)
+        elif converted := self.try_run((*tensors, *values), core._has_grad()):
+            return list(converted)
         outputs: list[Any] = paddle._C_ops._run_custom_op(self.name, *tensors, *values)
         if not core._has_grad():  # which Paddle's entry for custom ops overlooks
             for output in outputs:
@@ -119,10 +118,12 @@ def graph_op(function: Function) -> Function:
     return untranslated(cast(Function, traced))
 
 
-def run(name: str, *arguments: Any) -> list[Any]:
+def run(name: str, *arguments: Any) -> Any:
     op = _OPS[name]
-    outputs = in_dynamic_mode() and op.try_run(arguments, core._has_grad())
-    return outputs or op.run_through_paddle(arguments)
+    outputs = op.try_run(arguments, core._has_grad()) if in_dynamic_mode() else None
+    if outputs is None:
+        return op.run_checked(arguments)
+    return outputs or paddle._C_ops._run_custom_op(op.name, *arguments)
 
 
 @graph_op

@@ -11,3 +11,10 @@ if importlib.util.find_spec("paddle") is None:
 @pytest.fixture(autouse=True)
 def on_the_cpu():
     pytest.importorskip("paddle").set_device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def sot_runs_small_graphs():
+    """By default it traces them, and then runs the Python code instead."""
+    with pytest.importorskip("paddle.jit.sot.utils").min_graph_size_guard(0):
+        yield

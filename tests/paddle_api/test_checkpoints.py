@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from support.checks import assert_rows_close, assert_same_bits
-from support.layers import array, parameters_of, tokens
+from support.layers import array, parameters_of, run_python, tokens
 from support.models import FAMILIES, block_output, save_model
 
 from fastdeploy_moe import FusedMoE, reference
@@ -264,3 +264,30 @@ def test_a_source_that_is_no_folder(deepseek):
     for source in (deepseek / "absent", str(deepseek / "absent"), deepseek / "config.json"):
         with pytest.raises(FileNotFoundError, match="folder"):
             FusedMoE.from_pretrained(source, 1)
+
+
+PEAK_MEMORY = r"""
+import re, sys, paddle, fastdeploy_moe
+def kilobytes(name):
+    return int(re.search(name + r":\s*(\d+)", open("/proc/self/status").read())[1])
+paddle.set_device("cpu")
+open("/proc/self/clear_refs", "w").write("5")  # forgets the peak so far
+before = kilobytes("VmRSS")
+layer = fastdeploy_moe.FusedMoE.from_pretrained(sys.argv[1], 0)
+size = sum(int(weight.size) * weight.element_size() for weight in layer.parameters())
+print((kilobytes("VmHWM") - before) * 1024 / size)
+"""
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral"], ids=["stacked", "separate"])
+def test_loading_needs_little_more_memory_than_the_layer(family, tmp_path):
+    def enlarge(tensors):
+        for name, value in tensors.items():
+            tensors[name] = np.ones([n if n == 8 else 24 * n for n in value.shape], np.float32)
+
+    save_model(tmp_path, family, num_hidden_layers=1)
+    edit_tensors(tmp_path, enlarge)
+    edit_config(tmp_path, hidden_size=24 * 64, intermediate_size=24 * 48)
+    process = run_python("-c", PEAK_MEMORY, tmp_path, cwd=tmp_path)
+    assert process.returncode == 0, process.stderr
+    assert 1 <= float(process.stdout) < 1.5

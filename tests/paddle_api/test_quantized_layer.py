@@ -66,7 +66,9 @@ def test_saving_copying_and_casting(method, tmp_path):
     expected, file = array(layer(x)), str(tmp_path / "layer.pdparams")
     copies = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
     paddle.save(paddle.nn.Sequential(layer).state_dict(), file)
-    for state in (paddle.load(file), paddle.load(file, return_numpy=True)):
+    paddle.save({"model": paddle.nn.Sequential(layer).state_dict()}, f"{file}.nested")
+    nested = paddle.load(f"{file}.nested")["model"]
+    for state in (paddle.load(file), paddle.load(file, return_numpy=True), nested):
         copies.append(paddle.nn.Sequential(build(type(layer)(**vars(layer.config)))))
         assert copies[-1].set_state_dict(state) == ([], [])
     for other in copies:

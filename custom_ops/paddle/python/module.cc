@@ -32,18 +32,21 @@ paddle::any option_from(OptionType type, py::handle value) {
   return {};
 }
 
-// False unless the value is None or a contiguous tensor that takes no part in a gradient.
-bool add_input(paddle::CustomOpKernelContext& context, py::handle value, bool records_gradients) {
-  static const py::handle stop_gradient = PyUnicode_InternFromString("stop_gradient");
+// False unless the value is None or a contiguous tensor.
+bool add_input(paddle::CustomOpKernelContext& context, py::handle value) {
   if (value.is_none()) {
     context.EmplaceBackInput(paddle::Tensor());
     return true;
   }
   if (!paddle::pybind::PyCheckTensor(value.ptr())) return false;
-  if (records_gradients && value.attr(stop_gradient).ptr() == Py_False) return false;
   const paddle::Tensor& tensor = paddle::pybind::CastPyArg2Tensor(value.ptr(), 0);
   context.EmplaceBackInput(tensor);
   return tensor.is_dense_tensor() && tensor.is_contiguous();
+}
+
+bool wants_gradient(py::handle input) {
+  static const py::handle stop_gradient = PyUnicode_InternFromString("stop_gradient");
+  return !input.is_none() && input.attr(stop_gradient).ptr() == Py_False;
 }
 
 class RegisteredOp {
@@ -59,7 +62,8 @@ class RegisteredOp {
   const std::vector<std::string>& options() const { return Helper::GetAttrs(info_); }
 
   // Paddle's eager entry copies its whole table of custom ops on every call, which costs more than
-  // a small op and grows with every library in the process. Returns None to leave a call to it.
+  // a small op and grows with every library in the process. Two kinds of call are left to it: one
+  // that is unusual or fails gives None, and one that autograd must record gives no outputs.
   py::object try_run(const py::tuple& arguments, bool records_gradients) const {
     try {
       return run(arguments, records_gradients);
@@ -93,12 +97,18 @@ class RegisteredOp {
     context.AllMutableInput()->reserve(input_count);
     size_t position = 0;
     while (position < input_count) {
-      if (!add_input(context, arguments[position++], records_gradients)) return py::none();
+      if (!add_input(context, arguments[position++])) return py::none();
     }
     for (OptionType type : option_types_) {
       paddle::any option = option_from(type, arguments[position++]);
       if (option.empty()) return py::none();
       context.EmplaceBackAttr(std::move(option));
+    }
+    // Paddle 3.0's entry refuses empty outputs, and no tokens have no gradient to lose.
+    if (records_gradients && context.InputAt(0).numel() != 0) {
+      for (size_t i = 0; i < input_count; ++i) {
+        if (wants_gradient(arguments[i])) return py::list();
+      }
     }
 
     const size_t output_count = Helper::GetOutputs(info_).size();
