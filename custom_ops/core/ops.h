@@ -1,7 +1,8 @@
 // Every op, once: its arguments, its checks, the shapes and dtypes of its outputs, and its task.
 //
 // The bindings know nothing about any one op. They fill `arguments()` in order, tensors first, and
-// name the tensors from `kInputs`. Exported graphs store these signatures, so they must not change.
+// name them from `kInputs` and `kOptions`. Exported graphs store these signatures, so they must not
+// change.
 #pragma once
 
 #include <array>
@@ -25,6 +26,9 @@ using Outputs = std::array<Tensor, N>;
 struct Route {
   static constexpr const char* kName = "moe_route";
   static constexpr Names<2> kInputs = {"gating_output", "correction_bias"};
+  static constexpr Names<7> kOptions = {"top_k",      "scoring",     "n_group",
+                                        "topk_group", "renormalize", "routed_scaling_factor",
+                                        "group_moe"};
 
   Tensor gating_output;
   OptionalTensor correction_bias;
@@ -48,6 +52,7 @@ struct Route {
 struct TopkSelect {
   static constexpr const char* kName = "moe_topk_select";
   static constexpr Names<2> kInputs = {"gating_logits", "bias"};
+  static constexpr Names<2> kOptions = {"moe_topk", "apply_norm_weight"};
 
   Tensor gating_logits;
   OptionalTensor bias;
@@ -63,6 +68,8 @@ struct TopkSelect {
 struct NoauxTc {
   static constexpr const char* kName = "noaux_tc";
   static constexpr Names<2> kInputs = {"scores", "scores_with_bias"};
+  static constexpr Names<5> kOptions = {"n_group", "topk_group", "topk", "renormalize",
+                                        "routed_scaling_factor"};
 
   Tensor scores;
   Tensor scores_with_bias;
@@ -85,6 +92,8 @@ struct Dispatch {
   static constexpr const char* kName = "moe_expert_dispatch";
   static constexpr Names<4> kInputs = {"input", "gating_output", "gating_correction_bias",
                                        "w4a8_in_scale"};
+  static constexpr Names<4> kOptions = {"moe_topk", "group_moe", "moe_quant_type",
+                                        "topk_only_mode"};
 
   Tensor input;
   Tensor gating_output;
@@ -109,6 +118,7 @@ struct Ffn {
   static constexpr Names<7> kInputs = {
       "permute_input",     "tokens_expert_prefix_sum", "up_gate_proj_weight", "down_proj_weight",
       "up_gate_proj_bias", "up_gate_proj_scale",       "down_proj_scale"};
+  static constexpr Names<3> kOptions = {"quant_method", "activation", "used_in_ep_low_latency"};
 
   Tensor permute_input;
   Tensor tokens_expert_prefix_sum;
@@ -130,6 +140,7 @@ struct SharedExpert {
   static constexpr const char* kName = "moe_shared_expert";
   static constexpr Names<5> kInputs = {"x", "up_gate_proj_weight", "down_proj_weight",
                                        "up_gate_proj_scale", "down_proj_scale"};
+  static constexpr Names<2> kOptions = {"quant_method", "activation"};
 
   Tensor x;
   WeightArguments weights;
@@ -147,6 +158,7 @@ struct Reduce {
   static constexpr const char* kName = "moe_expert_reduce";
   static constexpr Names<5> kInputs = {"ffn_out", "top_k_weight", "permute_indices_per_token",
                                        "top_k_indices", "down_proj_bias"};
+  static constexpr Names<2> kOptions = {"norm_topk_prob", "routed_scaling_factor"};
 
   Tensor ffn_out;
   Tensor top_k_weight;
@@ -178,6 +190,7 @@ struct Experts {
                                         "down_proj_scale",
                                         "expert_map",
                                         "shared_output"};
+  static constexpr Names<2> kOptions = {"quant_method", "activation"};
 
   Tensor x;
   Tensor topk_idx;
@@ -199,6 +212,7 @@ struct Experts {
 struct AlignBlockSize {
   static constexpr const char* kName = "moe_align_block_size";
   static constexpr Names<1> kInputs = {"topk_ids"};
+  static constexpr Names<2> kOptions = {"num_experts", "block_size"};
 
   Tensor topk_ids;
   int64_t num_experts;

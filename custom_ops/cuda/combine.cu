@@ -37,7 +37,7 @@ __device__ __forceinline__ Slot read_slot(const CombineTask& task, unsigned toke
 // A thread's columns of one row, kept as whole registers until they are used.
 template <class T, int kCount>
 struct Piece {
-  using Bits = std::conditional_t<kCount * sizeof(T) == 16, uint4, std::conditional_t<kCount * sizeof(T) == 4, uint32_t, uint16_t>>;
+  using Bits = std::conditional_t<kCount * sizeof(T) == 16, uint4, T>;
   Bits bits = {};
 
   __device__ void add_to(float* sums, float weight) const {
@@ -110,13 +110,8 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kSimple ? 8 : 5)
 #pragma unroll
       for (int j = 0; j < kSlots; ++j) {
         const int row = __shfl_sync(kAllLanes, mine.row, first + j);
-        // Nothing reads these rows again, so they need not stay in the cache.
         const auto* from = reinterpret_cast<const typename Piece<T, kCount>::Bits*>(input + int64_t{row} * int(task.input_pitch));
-#if CH == 1
         if (row >= 0) pieces[j].bits = __ldcg(from);
-#else
-        if (row >= 0) pieces[j].bits = __ldcs(from);
-#endif
       }
 #pragma unroll
       for (int j = 0; j < kSlots; ++j) {
@@ -142,7 +137,7 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kSimple ? 8 : 5)
 template <class T, int kCount>
 auto kernel_for(const CombineTask& task) {
   const int64_t row_bytes = task.hidden * sizeof(T);
-  if constexpr (kCount * sizeof(T) >= 4) {
+  if constexpr (kCount > 1) {
     if (!task.bias && !task.ids.wide && !task.row_of_slot.wide && is_vector_aligned(task.output, row_bytes) && is_vector_aligned(task.addend, row_bytes)) {
       if (task.top_k <= 2) return combine_kernel<T, kCount, 2, true>;
       if (task.top_k <= 4) return combine_kernel<T, kCount, 4, true>;
@@ -154,9 +149,10 @@ auto kernel_for(const CombineTask& task) {
 
 template <class T, int kCount>
 void launch_combine(const Gpu& gpu, const CombineTask& task) {
+  constexpr int kWarpsToFillMultiprocessor = 64, kMostStretches = 4;
   // In a long batch a warp goes on along its row, so that it waits for its indices less often.
   const int64_t stretches = ceil_div(task.hidden, kWarp * kCount);
-  const int64_t each = std::clamp<int64_t>(task.tokens * stretches / (knob("CW", 64) * gpu.multiprocessors()), 1, knob("CREP", 4));
+  const int64_t each = std::clamp<int64_t>(task.tokens * stretches / (kWarpsToFillMultiprocessor * gpu.multiprocessors()), 1, kMostStretches);
   const int64_t warps_per_token = ceil_div(stretches, each);
   require(task.tokens * warps_per_token <= INT32_MAX, "the output is too large for the combine");
   gpu.launch(kernel_for<T, kCount>(task), {ceil_div(task.tokens * warps_per_token, kWarpsPerBlock), kWarpsPerBlock * kWarp}, task, warps_per_token);
@@ -168,8 +164,6 @@ void combine(const Gpu& gpu, const CombineTask& task) {
   with_float_type(task.dtype, [&](auto element) {
     using T = decltype(element);
     if (!is_vector_aligned(task.input, task.input_pitch * sizeof(T))) return launch_combine<T, 1>(gpu, task);
-    // A short batch is over sooner with more threads that do less each.
-    if (task.tokens * task.hidden <= knob("CSMALL", 64) * 1024) return launch_combine<T, 4 / sizeof(T)>(gpu, task);
     launch_combine<T, Vector<T>::kSize>(gpu, task);
   });
 }

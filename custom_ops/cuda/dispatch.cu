@@ -19,6 +19,15 @@ __device__ Out convert(In value, float scale) {
   }
 }
 
+template <class V>
+__device__ void store_streaming(V* to, V values) {
+  if constexpr (sizeof(V) == kVectorBytes) {
+    __stcs(reinterpret_cast<uint4*>(to), bit_cast<uint4>(values));
+  } else {
+    *to = values;
+  }
+}
+
 // One thread's vector of one token, on its way to k rows.
 template <class In, class Out, int kCount>
 class TokenPiece {
@@ -40,10 +49,7 @@ class TokenPiece {
       for (int j = 0; j < kBatch; ++j) rows[j] = row_of_choice(min(first + j, top_k - 1));
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
-#if CH == 1
-        if constexpr (sizeof(*column) == 16) { if (first + j < top_k) __stcs((uint4*)&column[uint64_t{rows[j]} * vectors_], bit_cast<uint4>(copy_for(first + j))); continue; }
-#endif
-        if (first + j < top_k) column[uint64_t{rows[j]} * vectors_] = copy_for(first + j);
+        if (first + j < top_k) store_streaming(&column[uint64_t{rows[j]} * vectors_], copy_for(first + j));
       }
     }
   }
@@ -85,15 +91,12 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(DispatchTask task, C
 }
 
 template <class In, class Out, int kCount>
-__global__ void __launch_bounds__(RowGrid::kThreads) copy_kernel(const __grid_constant__ DispatchTask task, RowGrid grid, int window, int late) {
+__global__ void __launch_bounds__(RowGrid::kThreads) copy_kernel(const __grid_constant__ DispatchTask task, RowGrid grid, int lines_to_prefetch) {
   admit_next_kernel();
   if (!grid.has_work()) return await_inputs();
   const int64_t token = grid.token();
-  if (late) await_inputs();
-  if (window) {
-    const int64_t offset = (token * grid.vectors + grid.vector()) * 16, inside = offset & (window - 1), ahead = offset - inside + window + inside * 8;
-    if (inside < window / 8 && ahead < grid.tokens * grid.vectors * 16) prefetch(static_cast<const char*>(task.input) + ahead);
-  }
+  const int64_t line = int64_t{blockIdx.x} * RowGrid::kThreads + threadIdx.y * blockDim.x + threadIdx.x;
+  if (line < lines_to_prefetch) prefetch(static_cast<const char*>(task.input) + line * 128);
   // The sort admits us after its own wait, so the tokens can be read while it runs.
   const TokenPiece<In, Out, kCount> piece(task, token, grid.vector());
   await_inputs();
@@ -175,7 +178,7 @@ void sort_and_copy(const Gpu& gpu, Workspace& workspace, const DispatchTask& tas
   const Chunks chunks = Chunks::cut(gpu, workspace, choices);
   gpu.launch(sort_kernel, {chunks.count, kSortThreads, BlockSort::shared_bytes(route.experts)}, task, choices, chunks);
   const RowGrid rows(route.tokens, task.hidden / kCount);
-  gpu.launch(copy_kernel<In, Out, kCount>, rows.grid(), task, rows, knob("WIN", 0) << 20, knob("LATE", 0));
+  gpu.launch(copy_kernel<In, Out, kCount>, rows.grid(), task, rows, int(std::min<int64_t>(route.tokens * task.hidden * sizeof(In), knob("PRE", 0) << 20) / 128));
 }
 
 template <class In, class Out>

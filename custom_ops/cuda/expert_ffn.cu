@@ -100,7 +100,8 @@ void run(const FfnTask& task, Workspace& workspace, Queue queue) {
   const Gpu gpu(queue);
   const RowCounts counts(task);
   ExpertWeights weights = task.weights;
-  const Kernels kernels = choose_kernels(gpu, workspace, weights);
+  // Of padded rows, the host cannot tell how many are in use.
+  const Kernels kernels = choose_kernels(gpu, workspace, weights, {task.layout == RowLayout::kPadded ? 0 : task.rows, 1});
   const auto plan = hopper::gemv::plan(gpu, kernels, weights, task.rows, 1);
   if (plan && task.layout != RowLayout::kPadded) {
     // Each row is a token with a single slot.
@@ -111,10 +112,8 @@ void run(const FfnTask& task, Workspace& workspace, Queue queue) {
   }
 
   const int64_t hidden = task.weights.hidden();
-  const bool in_place = is_vector_aligned(task.input, 2 * hidden);
-  FfnPlan ffn(gpu, workspace, kernels, weights, task.rows, in_place ? task.output : nullptr);
-  ffn.set_input(task.input, task.rows, nullptr);
-
+  const bool in_place = is_vector_aligned(task.output, 2 * hidden);
+  const FfnPlan ffn(gpu, workspace, kernels, weights, {task.input, task.rows, nullptr}, task.rows, in_place ? task.output : nullptr);
   const int64_t fill_blocks = std::min<int64_t>(ceil_div(task.rows, 64), gpu.multiprocessors());
   gpu.launch(schedule_kernel, {fill_blocks, kSortThreads}, counts, ffn.schedule(), ffn.tile_rows(), ffn.result());
   ffn.run();

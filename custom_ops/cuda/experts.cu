@@ -82,15 +82,14 @@ void run(const ExpertsTask& given, Workspace& workspace, Queue queue) {
   const int64_t rows = choices.slots();
   if (rows == 0) return;
   const Gpu gpu(queue);
-  const Kernels kernels = choose_kernels(gpu, workspace, task.weights);
+  const Kernels kernels = choose_kernels(gpu, workspace, task.weights, {rows, choices.top_k});
   if (const auto plan = hopper::gemv::plan(gpu, kernels, task.weights, choices.tokens, choices.top_k)) {
     return hopper::gemv::run(gpu, workspace, kernels, *plan, task);
   }
 
-  FfnPlan ffn(gpu, workspace, kernels, task.weights, rows, nullptr);
   int* token_of_row = allocate<int>(workspace, 2 * rows);
   int* row_of_slot = token_of_row + rows;
-  ffn.set_input(task.input, choices.tokens, token_of_row);
+  const FfnPlan ffn(gpu, workspace, kernels, task.weights, {task.input, choices.tokens, token_of_row}, rows, nullptr);
   const Chunks chunks = Chunks::cut(gpu, workspace, choices);
   const HeadStart head_start(gpu, task.weights);
   gpu.launch(sort_kernel, {chunks.count + 1 + head_start.blocks, kSortThreads, BlockSort::shared_bytes(choices.local_experts)},

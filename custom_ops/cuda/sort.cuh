@@ -96,6 +96,7 @@ class BlockSort {
   template <class Padded>
   __device__ int count_and_scan(Padded padded) {
     int *before = next_row_, *after = count_;
+    const int first_expert = my_expert(first_token_);
     if (chunks_.histograms) {
       add_histograms(before, after);
     } else {
@@ -103,6 +104,7 @@ class BlockSort {
       for_each_slot(choices_, 0, choices_.slots(),
                     [&](unsigned slot, int expert) { atomicAdd((slot < first_slot ? before : after) + expert, 1); });
     }
+    first_round_ = {first_expert, __match_any_sync(kAllLanes, first_expert)};
     __syncthreads();
     const int total = scan_experts(
         choices_.local_experts, [&](int expert) { return padded(before[expert] + after[expert]); },
@@ -134,13 +136,11 @@ class BlockSort {
   template <class Use>
   __device__ void place(Use use) {
     const unsigned top_k = choices_.top_k;
-    const int my_token = my_token_, tokens_each_round = tokens_each_round_;
+    auto [expert, peers] = first_round_;
 #pragma unroll 1
     for (int first = first_token_, tokens; first < end_token_; first += tokens) {
-      tokens = min(tokens_each_round, end_token_ - first);
-      const bool has_slot = my_token < tokens;
-      const int expert = has_slot ? choices_.expert_of(first * top_k + threadIdx.x) : Choices::kSkipped;
-      const unsigned peers = __match_any_sync(kAllLanes, expert);
+      tokens = min(tokens_each_round_, end_token_ - first);
+      const int next_expert = my_expert(first + tokens);
       const int leader = __ffs(peers) - 1;
       int row = 0;
 #pragma unroll 1
@@ -149,11 +149,19 @@ class BlockSort {
         __syncthreads();
       }
       row = __shfl_sync(kAllLanes, row, leader) + __popc(peers & ((1u << lane_index()) - 1));
-      if (has_slot) use(Placed{first + my_token, int(threadIdx.x - my_token * top_k), expert, row});
+      if (my_token_ < tokens) use(Placed{first + my_token_, int(threadIdx.x - my_token_ * top_k), expert, row});
+      expert = next_expert;
+      if (first + tokens < end_token_) peers = __match_any_sync(kAllLanes, expert);
     }
   }
 
  private:
+  // Of this thread's slot in the round that starts at token `first`.
+  __device__ int my_expert(int first) const {
+    const bool has_slot = my_token_ < min(tokens_each_round_, end_token_ - first);
+    return has_slot ? choices_.expert_of(first * choices_.top_k + threadIdx.x) : Choices::kSkipped;
+  }
+
   // Threads share out the experts, and the chunks too when there are threads to spare.
   __device__ void add_histograms(int* before, int* after) const {
     constexpr int kLoadsInFlight = 16;
@@ -180,6 +188,10 @@ class BlockSort {
   const Choices& choices_;
   const Chunks& chunks_;
   int chunk_, my_token_, tokens_each_round_, first_token_, end_token_;
+  struct {
+    int expert;
+    unsigned peers;
+  } first_round_;
   int *next_row_, *count_, *first_row_;
 };
 

@@ -38,6 +38,12 @@ OptionalTensor view_of(py::handle object, const char* name) {
                 static_cast<char*>(tensor.data) + tensor.byte_offset};
 }
 
+template <class Option>
+constexpr const char* kDescription = std::is_same_v<Option, bool>      ? "a bool"
+                                     : std::is_same_v<Option, int64_t> ? "an int of 64 bits"
+                                     : std::is_same_v<Option, float>   ? "a number"
+                                                                       : "a string";
+
 class Framework final : public Workspace {
  public:
   Framework(py::handle allocate, uintptr_t stream) : allocate_(allocate), stream_(stream) {}
@@ -68,8 +74,9 @@ size_t call(const py::function& allocate, uintptr_t stream, const py::args& argu
       try {
         argument = given.cast<Argument>();
       } catch (const py::cast_error&) {
-        fail<TypeError>(Op::kName,
-                        " got an option of the wrong type: ", std::string(py::repr(given)));
+        fail<TypeError>(Op::kOptions[position - Op::kInputs.size()], " must be ",
+                        kDescription<Argument>, ", but is ", Py_TYPE(given.ptr())->tp_name, " ",
+                        std::string(py::repr(given)));
       }
     }
   });

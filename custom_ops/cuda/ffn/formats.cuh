@@ -8,7 +8,6 @@
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/mma_sm80.hpp>
 
 #include "cuda/ffn/problem.cuh"
 
@@ -16,15 +15,6 @@ namespace moe::cuda {
 
 // Register r holds column lane/4 + 8*(r%2), at inputs 2*(lane%4) + 8*(r/2) and the next.
 using Fragments = uint32_t[kMmaSteps][4];
-
-// sums += a 16x16 fragment of weights times 8 tokens.
-template <class T>
-__device__ __forceinline__ void mma(float* sums, const uint32_t (&weights)[4], const uint32_t* tokens) {
-  using Mma = std::conditional_t<std::is_same_v<T, BFloat16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                                 cute::SM80_16x8x16_F32F16F16F32_TN>;
-  Mma::fma(sums[0], sums[1], sums[2], sums[3], weights[0], weights[1], weights[2], weights[3],
-           tokens[0], tokens[1], sums[0], sums[1], sums[2], sums[3]);
-}
 
 struct Strip {
   const Projection& weights;
@@ -63,6 +53,7 @@ __device__ __forceinline__ void for_each_vector(Copy copy) {
 
 struct Unscaled {
   static constexpr bool kScaled = false;
+  static constexpr bool kFloat8Inputs = false;
   static MOE_INLINE bool has_column_scales(const Projection&) { return false; }
   static __device__ void copy_scales(char*, const Strip&, int) {}
 };

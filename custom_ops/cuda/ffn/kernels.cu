@@ -25,8 +25,16 @@ Kernels kernels_of(bool hopper) {
   return {hopper::Ffn<Format>::tile_rows, hopper::Ffn<Format>::launch, hopper::Gemv<Format>::launch};
 }
 
+// FP8 activations cost about 4% in each output, and more in the worst rows unless those average
+// over many features. They pay only once there are too many rows to hide behind the weights.
+bool wants_float8_inputs(const ExpertWeights& weights, Workload workload) {
+  constexpr int kLeastRowsPerExpert = 64, kLeastFeatures = 2048, kLeastHidden = 512;
+  return workload.rows >= int64_t{knob("F8ROWS", kLeastRowsPerExpert)} * weights.experts && weights.hidden() >= kLeastHidden &&
+         workload.top_k * weights.width() >= kLeastFeatures && weights.width() % kStripColumns == 0;
+}
+
 template <class T>
-Kernels kernels_for(const ExpertWeights& weights, bool hopper) {
+Kernels kernels_for(const ExpertWeights& weights, Workload workload, bool hopper) {
   const auto aligned = [&](int element_bytes) {
     return is_vector_aligned(weights.up_gate.weight, weights.hidden() * element_bytes) &&
            is_vector_aligned(weights.down.weight, weights.width() * element_bytes);
@@ -37,7 +45,11 @@ Kernels kernels_for(const ExpertWeights& weights, bool hopper) {
     case WeightFormat::kInt4:
       return kernels_of<Integer<T, 4>>(hopper);
     case WeightFormat::kFloat8:
-      return aligned(1) ? kernels_of<Float8<T>>(hopper) : portable_kernels<Float8Unaligned<T>>();
+      if (!aligned(1)) return portable_kernels<Float8Unaligned<T>>();
+      if (hopper && wants_float8_inputs(weights, workload)) {
+        return {hopper::Ffn<Float8Direct<T>>::tile_rows, hopper::Ffn<Float8Direct<T>>::launch, nullptr, true};
+      }
+      return kernels_of<Float8<T>>(hopper);
     default:
       return aligned(2) ? kernels_of<Plain<T>>(hopper) : kernels_of<PlainUnaligned<T>>(hopper);
   }
@@ -61,11 +73,11 @@ void align_integer_weights(const Gpu& gpu, Workspace& workspace, ExpertWeights& 
 
 }  // namespace
 
-Kernels choose_kernels(const Gpu& gpu, Workspace& workspace, ExpertWeights& weights) {
+Kernels choose_kernels(const Gpu& gpu, Workspace& workspace, ExpertWeights& weights, Workload workload) {
   if (weights.format == WeightFormat::kInt8 || weights.format == WeightFormat::kInt4) {
     align_integer_weights(gpu, workspace, weights);
   }
-  return with_half_type(weights.dtype, [&](auto element) { return kernels_for<decltype(element)>(weights, uses_hopper(gpu)); });
+  return with_half_type(weights.dtype, [&](auto element) { return kernels_for<decltype(element)>(weights, workload, uses_hopper(gpu)); });
 }
 
 const char* path_name(int device) { return uses_hopper(Gpu({device, nullptr})) ? "hopper" : "portable"; }

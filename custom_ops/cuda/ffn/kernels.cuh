@@ -35,10 +35,17 @@ struct Kernels {
   int (*tile_rows)(int64_t rows, int experts);
   void (*ffn)(const Gpu&, const FfnProblem&);
   void (*gemv)(const Gpu&, const ExpertsTask&, const hopper::gemv::Plan&, float*);  // may be absent
+  bool float8_inputs = false;
+};
+
+// `rows` go through the experts, and `top_k` of them add up to each output.
+struct Workload {
+  int64_t rows;
+  int top_k;
 };
 
 // The kernels for this GPU and these weights, which may be pointed at an aligned copy.
 // FASTDEPLOY_MOE_CUDA_PATH can insist on the Hopper kernels or on the portable ones.
-Kernels choose_kernels(const Gpu& gpu, Workspace& workspace, ExpertWeights& weights);
+Kernels choose_kernels(const Gpu& gpu, Workspace& workspace, ExpertWeights& weights, Workload workload);
 
 }  // namespace moe::cuda

@@ -1,52 +1,95 @@
+#include "cuda/ffn/float8_rows.cuh"
 #include "cuda/ffn/plan.cuh"
 
 namespace moe::cuda {
 namespace {
 
-Rows allocate_rows(Workspace& workspace, int64_t rows, int64_t columns) {
-  const int64_t pitch = round_up(columns, kHalvesPerVector);
-  return {allocate<uint16_t>(workspace, rows * pitch), pitch};
+// What each scratch tensor may take beyond the layer's 2*R*(H+I) bytes.
+constexpr int64_t kSpareBytes = 6 << 20;
+// The input is worth a search for the best FP8 scales: its errors reach both gate and up.
+constexpr int kInputScaleCandidates = 8;
+
+// The layout of scratch rows, before they have memory.
+class RowsLayout {
+ public:
+  RowsLayout(int64_t rows, int64_t columns, bool float8) : rows_(rows), float8_(float8) {
+    // Rows that start on a cache line, or at least a sector, are quicker to read and write.
+    int64_t multiple = kSwizzleBytes / 2;
+    while (multiple > kHalvesPerVector && 2 * rows * (round_up(columns, multiple) - columns) > kSpareBytes) multiple /= 2;
+    pitch_ = float8 ? round_up(columns, kFloat8Block) / 2 : round_up(columns, multiple);
+  }
+
+  int64_t bytes() const { return data_bytes() + (float8_ ? data_bytes() / kFloat8Block * sizeof(float) : 0); }
+
+  Rows at(void* data) const {
+    return {data, pitch_, float8_ ? reinterpret_cast<float*>(static_cast<char*>(data) + data_bytes()) : nullptr};
+  }
+  Rows allocate(Workspace& workspace) const { return at(workspace.allocate(bytes())); }
+
+ private:
+  int64_t data_bytes() const { return 2 * rows_ * pitch_; }
+
+  int64_t rows_, pitch_;
+  bool float8_;
+};
+
+// A vector of a row that may start anywhere, with zeros past its end.
+__device__ uint4 load_vector(const uint16_t* row, int first, int columns) {
+  if (is_vector_aligned(row, 2 * columns)) return first < columns ? *reinterpret_cast<const uint4*>(row + first) : uint4{};
+  Vector<uint16_t> values;
+#pragma unroll
+  for (int i = 0; i < kHalvesPerVector; ++i) values.at[i] = first + i < columns ? row[first + i] : 0;
+  return bit_cast<uint4>(values);
 }
 
-__global__ void __launch_bounds__(RowGrid::kThreads)
-    align_rows_kernel(const uint16_t* from, int64_t columns, Rows to, RowGrid grid) {
+__global__ void __launch_bounds__(RowGrid::kThreads) align_kernel(const uint16_t* from, int columns, Rows to, RowGrid grid) {
   await_inputs();
   admit_next_kernel();
   if (!grid.has_work()) return;
-  const int64_t first = grid.vector() * kHalvesPerVector;
-  Vector<uint16_t> values = {};
-#pragma unroll
-  for (int i = 0; i < kHalvesPerVector; ++i) {
-    if (first + i < columns) values.at[i] = from[grid.token() * columns + first + i];
-  }
-  static_cast<Vector<uint16_t>*>(to.data)[grid.token() * grid.vectors + grid.vector()] = values;
+  static_cast<uint4*>(to.data)[grid.token() * grid.vectors + grid.vector()] =
+      load_vector(from + grid.token() * columns, grid.vector() * kHalvesPerVector, columns);
+}
+
+template <class T>
+__global__ void __launch_bounds__(RowGrid::kThreads) quantize_kernel(const uint16_t* from, int columns, Rows to, RowGrid grid) {
+  await_inputs();
+  admit_next_kernel();
+  const int first = grid.vector() * kVectorBytes;
+  const uint16_t* row = from + min(grid.token(), grid.tokens - 1) * columns;
+  const uint4 vectors[] = {load_vector(row, first, columns), load_vector(row, first + kHalvesPerVector, columns)};
+  store_as_float8<T, kInputScaleCandidates>(vectors, to, grid.token(), first / kFloat8Block, grid.has_work());
+}
+
+void convert_input(const Gpu& gpu, const ExpertWeights& weights, const FfnInput& input, const Rows& to) {
+  const RowGrid grid(input.rows, to.pitch / kHalvesPerVector);
+  const auto kernel = !to.scales ? align_kernel : with_half_type(weights.dtype, [](auto element) { return quantize_kernel<decltype(element)>; });
+  gpu.launch(kernel, grid.grid(), static_cast<const uint16_t*>(input.data), int(weights.hidden()), to, grid);
 }
 
 }  // namespace
 
-FfnPlan::FfnPlan(const Gpu& gpu, Workspace& workspace, const Kernels& kernels, const ExpertWeights& weights, int64_t rows, void* output)
+FfnPlan::FfnPlan(const Gpu& gpu, Workspace& workspace, const Kernels& kernels, const ExpertWeights& weights,
+                 const FfnInput& input, int64_t rows, void* output)
     : gpu_(gpu), launch_(kernels.ffn), problem_{weights.experts, rows, kernels.tile_rows(rows, weights.experts)} {
-  problem_.schedule = static_cast<Schedule*>(
-      workspace.allocate(sizeof(Schedule) + problem_.most_row_tiles() * sizeof(RowTile)));
-
+  problem_.schedule = static_cast<Schedule*>(workspace.allocate(sizeof(Schedule) + problem_.most_row_tiles() * sizeof(RowTile)));
   const int64_t hidden = weights.hidden();
-  const Rows activated = allocate_rows(workspace, rows, weights.width());
-  const Rows result = output ? Rows{output, hidden} : allocate_rows(workspace, rows, hidden);
-  problem_.up = {weights.up_gate, epilogue_of(weights.activation), {}, nullptr, activated};
+  const bool float8 = kernels.float8_inputs;
+  const RowsLayout activated_layout(rows, weights.width(), float8), result_layout(rows, hidden, false);
+  const Rows activated = activated_layout.allocate(workspace);
+  const Rows result = output ? Rows{output, hidden} : result_layout.allocate(workspace);
+
+  Rows tokens{const_cast<void*>(input.data), hidden};
+  if (float8 || !is_vector_aligned(input.data, 2 * hidden) || knob("ALIGNX", 0)) {
+    // A copy that would break the layer's budget borrows the result's memory, at the price of a
+    // wait between the two products. Only the fused layer, which gathers, has a budget.
+    const RowsLayout layout(input.rows, hidden, float8);
+    const int64_t spare = std::max<int64_t>(0, 2 * rows * weights.width() - activated_layout.bytes()) + kSpareBytes / 4;
+    problem_.output_overwrites_input = input.source_rows && layout.bytes() > spare && layout.bytes() <= result_layout.bytes();
+    tokens = problem_.output_overwrites_input ? layout.at(result.data) : layout.allocate(workspace);
+    convert_input(gpu, weights, input, tokens);
+  }
+  problem_.up = {weights.up_gate, epilogue_of(weights.activation), tokens, input.source_rows, activated};
   problem_.down = {weights.down, Epilogue::kLinear, activated, nullptr, result};
-}
-
-void FfnPlan::set_input(const void* input, int64_t input_rows, const int* source_rows) {
-  const int64_t hidden = problem_.up.weights.inputs;
-  problem_.up.source_rows = source_rows;
-  problem_.up.input = {const_cast<void*>(input), hidden};
-  if (is_vector_aligned(input, 2 * hidden)) return;
-
-  // An aligned copy borrows the result's memory, which is at least as large and not yet in use.
-  problem_.up.input = problem_.down.output;
-  problem_.output_overwrites_input = true;
-  const RowGrid grid(input_rows, ceil_div(hidden, kHalvesPerVector));
-  gpu_.launch(align_rows_kernel, grid.grid(), static_cast<const uint16_t*>(input), hidden, problem_.up.input, grid);
 }
 
 }  // namespace moe::cuda

@@ -5,13 +5,19 @@
 
 namespace moe::cuda {
 
+// Row r of the result is computed from row source_rows[r] of these, or from row r if there are none.
+struct FfnInput {
+  const void* data;
+  int64_t rows;
+  const int* source_rows;
+};
+
 class FfnPlan {
  public:
-  // The result has `rows` rows. It goes to `output`, which must be aligned, or else to scratch.
-  FfnPlan(const Gpu& gpu, Workspace& workspace, const Kernels& kernels, const ExpertWeights& weights, int64_t rows, void* output);
-
-  // Row r is computed from input[source_rows[r]], or from input[r] if there are none.
-  void set_input(const void* input, int64_t input_rows, const int* source_rows);
+  // The result has `rows` rows. It goes to `output`, whose rows must be aligned, or else to scratch.
+  // If the kernel cannot read the input as it is, this launches its conversion.
+  FfnPlan(const Gpu& gpu, Workspace& workspace, const Kernels& kernels, const ExpertWeights& weights,
+          const FfnInput& input, int64_t rows, void* output);
 
   // To be filled by write_schedule before run().
   Schedule* schedule() const { return problem_.schedule; }

@@ -26,6 +26,7 @@ template <class T, int kBits>
 struct Integer : Boxed<Integer<T, kBits>, kStripColumns * kBits / 16, kSwizzleBytes> {
   using Element = T;
   static constexpr bool kScaled = true;
+  static constexpr bool kFloat8Inputs = false;
   static constexpr int kColumnsPerRow = 16 / kBits;
   static constexpr int kVectorsPerColumn = kBits / 2;
 
@@ -92,15 +93,16 @@ struct Integer : Boxed<Integer<T, kBits>, kStripColumns * kBits / 16, kSwizzleBy
   }
 };
 
-// What the two FP8 layouts share: a float32 scale for each 128x128 block.
-template <class T>
+// What the FP8 layouts share: a float32 scale for each 128x128 block.
+template <class T, int kDepth = kBlockDepth>
 struct BlockScaled {
   using Element = T;
   static constexpr bool kScaled = true;
+  static constexpr bool kFloat8Inputs = kDepth == kFloat8Block;
 
   static MOE_INLINE bool has_column_scales(const Projection&) { return false; }
   static MOE_INLINE ByteMatrix matrix(const Projection& p) { return {p.outputs, p.inputs}; }
-  static __device__ BoxOrigin origin(int column, int block) { return {column, block * kBlockDepth}; }
+  static __device__ BoxOrigin origin(int column, int block) { return {column, block * kDepth}; }
 
   // A strip may straddle two blocks.
   static __device__ void copy_scales(char* to, const Strip& strip, int lane) {
@@ -108,18 +110,19 @@ struct BlockScaled {
     const int rows = ceil_div(int(p.outputs), kFloat8Block), row = strip.column / kFloat8Block + lane;
     if (lane >= 2 || row >= rows) return;
     const int64_t index = (int64_t{strip.expert} * rows + row) * ceil_div(int(p.inputs), kFloat8Block) +
-                          strip.block * kBlockDepth / kFloat8Block;
+                          strip.block * kDepth / kFloat8Block;
     __pipeline_memcpy_async(to + lane * sizeof(float), static_cast<const float*>(p.scale) + index,
                             sizeof(float));
   }
 
-  // bytes_of(i) has the two values of register i in the high bytes of its halves.
+  // bytes_of(i) has the two values of register i in its low bytes.
   template <class BytesOf>
   static __device__ void expand(const char* scales, const Strip& strip, Fragments& to,
                                 BytesOf bytes_of) {
     constexpr bool kIsFloat16 = std::is_same_v<T, Float16>;
-    // Moving the fields into place leaves the value short by the difference in exponent bias.
-    constexpr int kShift = kIsFloat16 ? 1 : 4;
+    // Sign-extended and shifted, a byte has its fields in place, but is short by the exponents' biases.
+    constexpr int kShift = kIsFloat16 ? 7 : 4;
+    constexpr uint32_t kFields = (0x8000 | 0x7f << kShift) * 0x00010001u;
     const Pair<T> rebias = bit_cast<Pair<T>>(pack<T>(0x1p120f, 0x1p120f));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -130,8 +133,9 @@ struct BlockScaled {
       const auto low = bit_cast<Pair<T>>(pack<T>(scale - float(high.x), scale - float(high.x)));
 #pragma unroll
       for (int i = half; i < 4 * kMmaSteps; i += 2) {
-        const uint32_t bytes = bytes_of(i);
-        auto value = bit_cast<Pair<T>>((bytes & 0x80008000) | (bytes & 0x7f007f00) >> kShift);
+        uint32_t extended;
+        asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(extended) : "r"(bytes_of(i)));
+        auto value = bit_cast<Pair<T>>(extended << kShift & kFields);
         if constexpr (!kIsFloat16) value = __hmul2(value, rebias);
         to[i / 4][i % 4] = bit_cast<uint32_t>(__hfma2(value, high, __hmul2(value, low)));
       }
@@ -144,14 +148,16 @@ template <class T>
 struct Float8 : Boxed<Float8<T>, kStripColumns, kBlockDepth>, BlockScaled<T> {
   static __device__ void load(const char* from, const char* scales, const Strip& strip,
                               Fragments& to) {
-    // The four lanes of a column read the same vector, and each picks its two pairs.
-    const int picker = 0x1100 + lane_index() % 4 * 0x2222;
-    BlockScaled<T>::expand(scales, strip, to, [&](int i) {
-      const auto words = *reinterpret_cast<const uint4*>(from + Float8::offset(fragment_column(i % 2), i / 4));
-      return i / 2 % 2 ? __byte_perm(words.z, words.w, picker) : __byte_perm(words.x, words.y, picker);
+    BlockScaled<T>::expand(scales, strip, to, [&](int i) -> uint32_t {
+      const char* vector = from + Float8::offset(fragment_column(i % 2), i / 4);
+      return reinterpret_cast<const uint16_t*>(vector)[i / 2 % 2 * 4 + lane_index() % 4];
     });
   }
 };
+
+// FP8 [N,K] as Hopper's FP8 tensor cores read it, 128 inputs deep, for tokens that are FP8 too.
+template <class T>
+struct Float8Direct : Boxed<Float8Direct<T>, kStripColumns, kFloat8Block>, BlockScaled<T, kFloat8Block> {};
 
 // FP8 [N,K] of any size and address. What follows a row's end is finite, and meets zeros.
 template <class T>
@@ -171,7 +177,7 @@ struct Float8Unaligned : Unaligned<kBlockDepth>, BlockScaled<T> {
       const int column = fragment_column(i % 2);
       const auto* pair = reinterpret_cast<const uint8_t*>(from) + column * kPitch +
                          source(strip).skip(column) + i / 2 * 8 + lane_index() % 4 * 2;
-      return uint32_t(pair[0]) << 8 | uint32_t(pair[1]) << 24;
+      return pair[0] | uint32_t(pair[1]) << 8;
     });
   }
 };

@@ -9,10 +9,9 @@ namespace moe::cuda {
 //
 // The rows' addresses wait in shared memory and are read a batch at a time. Computed on the spot,
 // they would all pass through one pair of registers, and each copy would stall on the one before.
-template <int kThreads, int kMostRows>
+template <int kThreads, int kMostRows, int kBatch>
 class TokenGather {
   static constexpr int kRowsPerPass = kThreads / 8;
-  static constexpr int kBatch = 512 / kThreads;
   static constexpr int kPasses = round_up(ceil_div(kMostRows, kRowsPerPass), kBatch);
   static_assert(kRowsPerPass % 8 == 0, "a thread's rows must share one swizzle");
 
@@ -22,7 +21,7 @@ class TokenGather {
   };
 
   __device__ TokenGather(const Product& product, int first_row, int rows, Addresses& addresses)
-      : addresses_(addresses.of[row_of(0)]), inputs_(product.weights.inputs), rows_(rows) {
+      : addresses_(addresses.of[row_of(0)]), inputs_(product.input_columns()), rows_(rows) {
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < kPasses; first += 8) {

@@ -29,12 +29,11 @@ __global__ void __launch_bounds__(kThreads, 1) ffn_kernel(const __grid_constant_
   extern __shared__ __align__(1024) char shared[];
   const SharedMemory<Format> memory(shared, p);
   TRACE(9);
-  // The shuffle tells the compiler that all lanes agree, so roles live in uniform registers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   initialize_barriers<Format>(p, memory.control(), warp);
 
   if (warp < kTeams * kTeamWarps) {
-    cutlass::arch::warpgroup_reg_alloc<MOST_ROWS == 208 ? 240 : 224>();
+    cutlass::arch::warpgroup_reg_alloc<Format::kScaled ? 232 : 224>();
     // A descriptor takes a microsecond to fetch, and these warps have nothing to do yet.
     const PhaseParameters& phase = p.phases[warp / kTeamWarps];
     if (const int map = warp % kTeamWarps; map < 3 && (map > 0 || Format::kBoxed) && cute::elect_one_sync()) {
@@ -42,9 +41,9 @@ __global__ void __launch_bounds__(kThreads, 1) ffn_kernel(const __grid_constant_
     }
     __syncwarp();
     TRACE(11);
-    Team<Format>(p, memory, warp / kTeamWarps).run();
+    run_team(p, memory, {warp / kTeamWarps, warp % kTeamWarps});
   } else {
-    cutlass::arch::warpgroup_reg_dealloc<MOST_ROWS == 208 ? 24 : 56>();
+    cutlass::arch::warpgroup_reg_dealloc<Format::kScaled ? 40 : 56>();
     // The other warps touch memory only for tiles that these have handed out.
     prefetch(p.schedule);
     await_inputs();
@@ -63,7 +62,7 @@ __global__ void __launch_bounds__(kThreads, 1) ffn_kernel(const __grid_constant_
 // Small tiles leave more stages for the weights. An expert with more rows just gets more tiles.
 template <class Format>
 int Ffn<Format>::tile_rows(int64_t rows, int experts) {
-  const int64_t expected = std::min(rows, 4 * ceil_div(rows, experts) + 16);
+  const int64_t expected = std::min(rows, 5 * ceil_div(rows, experts) / 2 + 16);
   return knob("ROWS", std::min<int64_t>(round_up(expected, RowMap::kBoxRows), kMostRows<Format>));
 }
 
@@ -72,12 +71,12 @@ PhaseParameters describe_phase(const FfnProblem& problem, const Product& product
   PhaseParameters phase{};
   phase.product = product;
   phase.weights = PanelLoader<Format, kWarp>::map(product.weights, problem.experts);
-  phase.input = RowMap(product.input, problem.rows, product.weights.inputs);
+  phase.input = RowMap(product.input, problem.rows, product.input_columns());
   phase.output = RowMap(product.output, problem.rows, product.output.pitch);
-  const bool streams = problem.rows <= int64_t{problem.experts} * knob("SROWS", 64);
+  const bool streams = kIsPlain<Format> && problem.rows <= int64_t{problem.experts} * knob("SROWS", 64);
   phase.teams = knob(product.epilogue == Epilogue::kLinear ? "DTEAMS" : "UTEAMS", streams ? 1 : 2);
   phase.across = ceil_div(product.panels(), phase.teams);
-  phase.stages_in_flight = phase.teams == 1 ? knob("FLY1", 3) : knob("FLY2", problem.rows <= int64_t{problem.experts} * 160 ? 2 : 99);
+  phase.stages_in_flight = phase.teams == 1 ? knob("FLY1", 3) : knob("FLY2", problem.rows <= int64_t{problem.experts} * 160 ? (36 << 10) / PanelLoader<Format, kWarp>::kBytes : 99);
   const bool reuses_weights = problem.rows > int64_t{problem.experts} * problem.tile_rows * 3 / 4;
   phase.band = knob("BAND", reuses_weights && product.weights.inputs * product.weights.outputs > (8 << 20) ? 8 : 1);
   return phase;
@@ -89,16 +88,15 @@ void Ffn<Format>::launch(const Gpu& gpu, const FfnProblem& problem) {
   Parameters p{{describe_phase<Format>(problem, problem.up), describe_phase<Format>(problem, problem.down)},
                problem.schedule, problem.output_overwrites_input};
   p.token_stage_bytes = problem.tile_rows * kSwizzleBytes;
+  const int token_bytes = p.token_stage_bytes + Memory::kTokenScaleBytes;
   // The tokens need the deeper ring: the scheduler rides on it, and both teams must be done with a stage.
-  p.weight_stages = std::min(Memory::kBytesForStages / (Memory::kBytesPerWeightStage + p.token_stage_bytes), kMostStages);
+  p.weight_stages = std::min(Memory::kBytesForStages / (Memory::kBytesPerWeightStage + token_bytes), kMostStages);
   p.weight_stages = knob("WS", p.weight_stages);
-  p.token_stages = std::min((Memory::kBytesForStages - p.weight_stages * Memory::kBytesPerWeightStage) / p.token_stage_bytes, p.weight_stages + knob("TPLUS", p.phases[kUp].teams == 1 ? 0 : 2));
+  p.token_stages = std::min((Memory::kBytesForStages - p.weight_stages * Memory::kBytesPerWeightStage) / token_bytes, p.weight_stages + knob("TPLUS", p.phases[kUp].teams == 1 ? 0 : 2));
   p.token_stages = knob("TS", std::min(p.token_stages, kMostStages));
   const bool streams = knob("EVICT", problem.rows <= int64_t{problem.experts} * 144 && problem.rows * 2 * (problem.down.weights.inputs + problem.down.weights.outputs) <= (16 << 20));
   p.weight_cache_hint = uint64_t(streams ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL);
   for (PhaseParameters& phase : p.phases) phase.stages_in_flight = std::min(phase.stages_in_flight, p.weight_stages);
-  p.lead_a = knob("LA", 3), p.lead_b = knob("LB", 1);
-  p.flags = knob("FLAGS", 0);
   gpu.launch(ffn_kernel<Format>, {gpu.multiprocessors(), kThreads, kSharedBytes}, p);
 }
 

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "cuda/ffn/token_gather.cuh"
-#include "cuda/hopper/pipe.cuh"
-#include "cuda/hopper/tensor_maps.cuh"
+#include "cuda/hopper/panel_loader.cuh"
 
 namespace moe::cuda::hopper {
 
@@ -14,6 +13,15 @@ inline constexpr int kTeamWarps = kPanelThreads / kWarp;
 inline constexpr int kTokenThreads = 2 * kWarp;
 inline constexpr int kThreads = kTeams * (kPanelThreads + kWarp) + kTokenThreads;
 
+// A warp's place among the teams. It comes from a shuffle, which tells the compiler that all lanes
+// agree. Whatever depends on it can then live in uniform registers, and leave the others to the sums.
+struct Member {
+  int team;
+  int warp;
+
+  __device__ bool leads() const { return warp == 0; }
+};
+
 inline constexpr int kMostStages = 24;
 inline constexpr int kQueuedTiles = 4;
 inline constexpr int kSharedBytes = 227 << 10;
@@ -23,12 +31,10 @@ inline constexpr int kOutputSlotBytes = kStrips * RowMap::kBoxBytes;
 template <class Format>
 inline constexpr bool kIsPlain = std::is_same_v<Format, Plain<typename Format::Element>>;
 
-#ifndef MOST_ROWS
-#define MOST_ROWS 192
-#endif
-// As many sums as a thread's registers hold beside the weights that pass through them.
+// As many sums as a thread's registers hold beside the weights or products that pass through them.
+inline constexpr int kMostPlainRows = 192;
 template <class Format>
-inline constexpr int kMostRows = kIsPlain<Format> ? MOST_ROWS : 160;
+inline constexpr int kMostRows = kIsPlain<Format> ? kMostPlainRows : Format::kFloat8Inputs ? 128 : 160;
 
 enum Phase { kUp, kDown, kDone };
 
@@ -63,15 +69,12 @@ struct Parameters {
   int token_stages;
   int token_stage_bytes;
   uint64_t weight_cache_hint;
-  uint64_t output_cache_hint;
-  int flags, lead_a, lead_b;
 };
-enum { kTmaTokens = 1, kOrder = 2, kLagRelease = 4, kNoStore = 8, kNoEpilogue = 16 };
 
-using Gather = TokenGather<kTokenThreads, MOST_ROWS>;
+template <class Format>
+using Gather = TokenGather<kTokenThreads, kMostRows<Format>, Format::kScaled ? 4 : 8>;
 
-struct Control {
-  Gather::Addresses token_addresses;
+struct alignas(kVectorBytes) Control {
   StageBarriers weights[kTeams][kMostStages];
   StageBarriers tokens[kMostStages];
   StageBarriers queue[kQueuedTiles];
@@ -82,28 +85,26 @@ struct Control {
 template <class Format>
 class SharedMemory {
  public:
-  static constexpr int kWeightStageBytes = kStrips * Format::kStripBytes;
-  static constexpr int kScaleStageBytes = Format::kScaled ? kStrips * kScaleBytes : 0;
+  using Addresses = typename Gather<Format>::Addresses;
+  using Loader = PanelLoader<Format, kWarp>;
   static constexpr int kOutputBytes = kTeams * kOutputSlots * kOutputSlotBytes;
-  static constexpr int kBytesForStages = kSharedBytes - kOutputBytes - sizeof(Control);
-  static constexpr int kBytesPerWeightStage = kTeams * (kWeightStageBytes + kScaleStageBytes);
-  static_assert(kWeightStageBytes % 1024 == 0);
+  static constexpr int kBytesForStages = kSharedBytes - kOutputBytes - sizeof(Control) - sizeof(Addresses);
+  static constexpr int kBytesPerWeightStage = kTeams * (Loader::kBytes + Loader::kScalesBytes);
+  static constexpr int kTokenScaleBytes = Format::kFloat8Inputs ? kMostRows<Format> * sizeof(float) : 0;
 
   __device__ SharedMemory(char* base, const Parameters& parameters) : base_(base), p_(parameters) {}
 
   __device__ Control& control() const {
     return *reinterpret_cast<Control*>(base_ + kSharedBytes - sizeof(Control));
   }
+  __device__ Addresses& token_addresses() const { return reinterpret_cast<Addresses*>(&control())[-1]; }
   __device__ char* output(int team, int slot) const {
     return base_ + (team * kOutputSlots + slot) * kOutputSlotBytes;
   }
   __device__ char* tokens(int stage) const { return base_ + kOutputBytes + stage * p_.token_stage_bytes; }
-  __device__ char* strip(int team, int stage, int strip) const {
-    return tokens(p_.token_stages) + (stage * kTeams + team) * kWeightStageBytes + strip * Format::kStripBytes;
-  }
-  __device__ char* scales(int team, int stage, int strip_index) const {
-    return strip(0, p_.weight_stages, 0) + (stage * kTeams + team) * kScaleStageBytes + strip_index * kScaleBytes;
-  }
+  __device__ char* strips(int team, int stage) const { return tokens(p_.token_stages) + (stage * kTeams + team) * Loader::kBytes; }
+  __device__ char* scales(int team, int stage) const { return strips(0, p_.weight_stages) + (stage * kTeams + team) * Loader::kScalesBytes; }
+  __device__ char* token_scales(int stage) const { return scales(0, p_.weight_stages) + stage * kTokenScaleBytes; }
 
   __device__ Pipe weight_pipe(int team) const { return {control().weights[team], p_.weight_stages}; }
   __device__ Pipe token_pipe() const { return {control().tokens, p_.token_stages}; }

@@ -12,6 +12,7 @@
 
 #include "cuda/ffn/activation.cuh"
 #include "cuda/ffn/kernels.cuh"
+#include "cuda/ffn/mma_sync.cuh"
 #include "cuda/hopper/gemv_plan.cuh"
 #include "cuda/hopper/panel_loader.cuh"
 
@@ -51,8 +52,9 @@ class Team {
         draining_(filling_) {
     cluster_ = blockIdx.x / p.plan.cluster;
     token_ = cluster_ / p.plan.clusters_per_token;
-    // Lane u of each warp keeps what is known of the cluster's u-th unit.
-    const int unit = cluster_ % p.plan.clusters_per_token * p.plan.units_each + lane_index();
+    // Lane u of each warp keeps what is known of the cluster's u-th unit. Neighbouring
+    // clusters take neighbouring columns at the same time, which DRAM rewards.
+    const int unit = cluster_ % p.plan.clusters_per_token + lane_index() * p.plan.clusters_per_token;
     const int choice = unit / p.up.panels();
     panel_ = unit % p.up.panels();
     slot_ = lane_index() < p.plan.units_each && choice < p.choices.top_k ? token_ * p.choices.top_k + choice : -1;
@@ -152,7 +154,7 @@ class Team {
 #pragma unroll
     for (int i = 0; i < kMmaSteps * kStrips; ++i) mma<T>(sums[i % 2], weights[i % 2][i / 2], pairs + i / 2 * 2);
     draining_.advance();
-    __barrier_sync_count(1 + team_, kPanelThreads);
+    synchronize_team(team_);
     load_next();
   }
 

@@ -51,13 +51,23 @@ __global__ void __launch_bounds__(kSumColumns* kSumGroups)
   TRACE(42);
 }
 
+// This path reads an expert again for each slot that chose it. The tiled one starts later, and
+// cannot be over sooner than one multiprocessor gets through a panel of each matrix.
+bool beats_tiles(const ExpertWeights& weights, int64_t tokens, int top_k) {
+  constexpr double kStartMicroseconds = 6, kWeightsPerMicrosecond = 1.55e6, kOneBlocksShare = 1.0 / 48;
+  const double hidden = weights.hidden(), width = weights.width(), experts = weights.experts;
+  const double expert_time = 3 * hidden * width / kWeightsPerMicrosecond;
+  const double experts_hit = experts * (1 - std::pow(1 - std::min(1.0, top_k / experts), tokens));
+  const double panel_time = kPanelColumns * (hidden + width) / (kWeightsPerMicrosecond * kOneBlocksShare);
+  return 1.03 * tokens * top_k * expert_time < kStartMicroseconds + std::max(experts_hit * expert_time, panel_time);
+}
+
 }  // namespace
 
 std::optional<Plan> plan(const Gpu& gpu, const Kernels& kernels, const ExpertWeights& weights, int64_t tokens, int top_k) {
-  const int64_t slots = tokens * top_k;
   const int blocks = std::min(gpu.multiprocessors(), kSumLoads * kSumGroups);
   if (!kernels.gemv || tokens > blocks || 2 * weights.hidden() > kMostOtherBytes) return {};
-  if (!knob("GEMV", tokens == 1 || (slots <= 32 && slots * 4 <= weights.experts))) return {};
+  if (!knob("GEMV", beats_tiles(weights, tokens, top_k))) return {};
 
   // Equal shares matter more than using every multiprocessor: two thirds of them fill the bus.
   const int64_t units = top_k * ceil_div(weights.width(), kStripColumns);
@@ -65,7 +75,7 @@ std::optional<Plan> plan(const Gpu& gpu, const Kernels& kernels, const ExpertWei
   if (units_each > kMostUnits) return {};
   Plan plan{1, int(units_each), int(ceil_div(units, units_each))};
   const int clusters = tokens * plan.clusters_per_token;
-  while (plan.cluster < kLargestCluster && clusters * plan.cluster < knob("GB", 60) && clusters * (plan.cluster + 1) <= blocks &&
+  while (plan.cluster < kLargestCluster && clusters * plan.cluster < knob("GB", weights.format == WeightFormat::kPlain ? 60 : 96) && clusters * (plan.cluster + 1) <= blocks &&
          plan.cluster * kTeams * kBlockDepth < weights.hidden()) {
     ++plan.cluster;
   }

@@ -1,7 +1,8 @@
 // The warps that fill shared memory.
 #pragma once
 
-#include "cuda/hopper/panel_loader.cuh"
+#include <cuda_pipeline_primitives.h>
+
 #include "cuda/hopper/scheduler.cuh"
 
 namespace moe::cuda::hopper {
@@ -20,19 +21,45 @@ __device__ void produce_weights(const Parameters& p, const SharedMemory<Format>&
     for (int block = 0; block < blocks; ++block, ++in_flight, pipe.advance()) {
       for (; in_flight >= phase.stages_in_flight; --in_flight, oldest.advance()) oldest.wait_until_full();
       pipe.wait_until_empty();
-      PanelLoader<Format, kWarp>::load(phase.weights, p.weight_cache_hint, pipe, memory.strip(team, pipe.stage(), 0),
-                                       memory.scales(team, pipe.stage(), 0), [&](int strip) {
+      PanelLoader<Format, kWarp>::load(phase.weights, p.weight_cache_hint, pipe, memory.strips(team, pipe.stage()),
+                                       memory.scales(team, pipe.stage()), [&](int strip) {
         return strip_of<Format>(phase.product, tile.expert, panel, strip, block);
       });
     }
   }
 }
 
+// The scales of FP8 tokens: one for each row and stage.
+template <class Format>
+class TokenScales {
+ public:
+  __device__ TokenScales(const Product& product, const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int row = tile.first_row + min(row_of(i), tile.rows - 1);
+      const int64_t source = product.source_rows ? product.source_rows[row] : row;
+      from_[i] = product.input.scales + source * product.input.float8_blocks();
+    }
+  }
+
+  __device__ void copy(char* to, int block) const {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) __pipeline_memcpy_async(to + row_of(i) * sizeof(float), from_[i] + block, sizeof(float));
+  }
+
+ private:
+  static constexpr int kEach = Format::kFloat8Inputs ? kMostRows<Format> / kTokenThreads : 0;
+  static __device__ int row_of(int i) { return i * kTokenThreads + threadIdx.x % kTokenThreads; }
+
+  const float* from_[kEach + 1];
+};
+
 // Tokens that lie scattered are gathered by both warps. Consecutive rows are a job for TMA.
 template <class Format>
 __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMemory<Format>& memory,
                                             const Tile& tile, Pipe& pipe, Scheduler& scheduler) {
   const PhaseParameters& phase = p.phases[tile.phase];
+  const TokenScales<Format> scales(phase.product, tile);
   const auto for_each_stage = [&](auto fill) {
     const int blocks = phase.product.blocks();
 #pragma unroll 1
@@ -40,34 +67,34 @@ __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMem
       scheduler.before_stage(blocks - block, blocks);
       pipe.wait_until_empty();
       fill(memory.tokens(pipe.stage()), block);
+      scales.copy(memory.token_scales(pipe.stage()), block);
+      pipe.mark_full_after_copies();
     }
   };
 
   if (phase.product.source_rows) {
-    const Gather gather(phase.product, tile.first_row, tile.rows, memory.control().token_addresses);
-    return for_each_stage([&](char* to, int block) {
-      gather.copy(to, block);
-      pipe.mark_full_after_copies();
-    });
+    const Gather<Format> gather(phase.product, tile.first_row, tile.rows, memory.token_addresses());
+    return for_each_stage([&](char* to, int block) { gather.copy(to, block); });
   }
 
-  if (lane_index() == 0 && tile.phase == kDown) wait_for_activations(p, tile.row_tile);
-  __syncwarp();
+  if (tile.phase == kDown) {
+    if (lane_index() == 0) wait_for_activations(p, tile.row_tile);
+    __syncwarp();
+    ptx::fence_proxy_async(ptx::space_global);
+  }
   TRACE(48 + tile.phase);
   constexpr int kRowsPerTurn = kTokenThreads / kWarp * RowMap::kBoxRows;
   const int first_row = threadIdx.x % kTokenThreads / kWarp * RowMap::kBoxRows;
   const int boxes = ceil_div(tile.rows - first_row, kRowsPerTurn);
   for_each_stage([&](char* to, int block) {
-    if (cute::elect_one_sync()) {
-      pipe.mark_full_after_bytes(boxes * RowMap::kBoxBytes);
+    if (boxes > 0 && cute::elect_one_sync()) {
+      pipe.expect_bytes(boxes * RowMap::kBoxBytes);
 #pragma unroll 1
       for (int row = first_row; row < tile.rows; row += kRowsPerTurn) {
         const auto at = RowMap::box(block * kBlockDepth, tile.first_row + row, tile.rows - row);
         cute::SM90_TMA_LOAD_3D::copy(&phase.input.map, pipe.full(), uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
                                      to + row * kSwizzleBytes, at.byte, at.overhang, at.end_row);
       }
-    } else {
-      pipe.mark_full();
     }
     __syncwarp();
   });

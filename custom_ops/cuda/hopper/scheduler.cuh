@@ -23,7 +23,7 @@ class TileQueue {
     pipe_.wait_until_full();
     const Tile tile = tiles_[pipe_.stage()];
     __syncwarp();
-    pipe_.release(pipe_.stage());
+    pipe_.release();
     pipe_.advance();
     return tile;
   }
@@ -56,8 +56,8 @@ class Scheduler {
   // waits for memory. Starting any earlier than that would unbalance the blocks.
   __device__ void before_stage(int stages_left, int stages) {
     if (!active_) return;
-    if (stages_left == min(p_.lead_a, stages)) draw_ticket();
-    if (stages_left == min(p_.lead_b, stages)) look_up_ticket();
+    if (stages_left == min(2, stages)) draw_ticket();
+    if (stages_left == 1) look_up_ticket();
   }
 
   __device__ const Tile& next() const { return next_; }
@@ -70,12 +70,11 @@ class Scheduler {
   __device__ void look_up_ticket() {
     unsigned ticket = __shfl_sync(kAllLanes, ticket_, 0);
     int phase = kUp;
-    const unsigned up_tiles = p_.flags & 32 ? 0 : row_tiles_ * p_.phases[kUp].across;
+    const unsigned up_tiles = row_tiles_ * p_.phases[kUp].across;
     if (ticket >= up_tiles) ticket -= up_tiles, phase = kDown;
     const PhaseParameters& parameters = p_.phases[phase];
     const unsigned across = parameters.across, band = parameters.band;
     next_.phase = ticket < row_tiles_ * across ? phase : kDone;
-    if (phase == kDown && (p_.flags & 64)) next_.phase = kDone;  // KNOB
     if (next_.phase == kDone) return;
 
     const unsigned first = ticket / (band * across) * band, place = ticket - first * across;
@@ -105,11 +104,9 @@ __device__ __forceinline__ int& finished_panels(const Parameters& p, int row_til
 }
 
 __device__ __forceinline__ void wait_for_activations(const Parameters& p, int row_tile) {
-  if (p.flags & (32 | 8 | 16)) return;  // KNOB
   const int needed = p.phases[kUp].product.panels() * (p.output_overwrites_input ? p.schedule->row_tiles : 1);
   const DeviceCounter finished(finished_panels(p, row_tile));
   while (finished.load(::cuda::memory_order_acquire) < needed) continue;
-  ptx::fence_proxy_async(ptx::space_global);
-}
+  }
 
 }  // namespace moe::cuda::hopper

@@ -1,4 +1,4 @@
-// wgmma for a strip of 64 weight columns, 16 inputs deep, and kRows tokens.
+// wgmma for a strip of 64 weight columns, 32 bytes of inputs deep, and kRows tokens.
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // every multiple of 8
@@ -10,7 +10,7 @@ namespace moe::cuda::hopper {
 
 namespace gmma = cute::SM90::GMMA;
 
-// A tile of 128-byte swizzled rows. Tokens run along a row in depth, and weights across it.
+// A tile of 128-byte swizzled rows. Depth runs across the rows for 16-bit weights, else along them.
 __device__ __forceinline__ uint64_t describe(const char* tile) {
   cute::GmmaDescriptor layout;
   layout.bitfield.layout_type_ = uint8_t(gmma::LayoutType::B128);
@@ -18,14 +18,14 @@ __device__ __forceinline__ uint64_t describe(const char* tile) {
   return layout.desc_ | shared_address(tile) / 16;
 }
 
-inline constexpr int kTokenStep = kMmaDepth * 2 / 16;
-inline constexpr int kWeightStep = kMmaDepth * kSwizzleBytes / 16;
+inline constexpr int kStepAlongRows = kMmaDepth * 2 / 16;
+inline constexpr int kStepAcrossRows = kMmaDepth * kSwizzleBytes / 16;
 
 template <class T, int kRows>
 class Wgmma {
  public:
   static __device__ __forceinline__ void run(uint64_t weights, uint64_t tokens, float* sums, bool add) {
-    using Op = decltype(gmma::ss_op_selector<Element, Element, float, Shape, gmma::Major::MN>());
+    using Op = decltype(gmma::ss_op_selector<Element, Element, float, Shape, kIsFloat8 ? gmma::Major::K : gmma::Major::MN>());
     issue<Op>(Registers{}, sums, add, weights, tokens);
   }
 
@@ -42,8 +42,9 @@ class Wgmma {
   }
 
  private:
-  using Element = std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>;
-  using Shape = cute::Shape<cute::Int<kStripColumns>, cute::Int<kRows>, cute::Int<kMmaDepth>>;
+  static constexpr bool kIsFloat8 = sizeof(T) == 1;
+  using Element = std::conditional_t<kIsFloat8, T, std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>>;
+  using Shape = cute::Shape<cute::Int<kStripColumns>, cute::Int<kRows>, cute::Int<kMmaDepth * 2 / sizeof(T)>>;
   using Registers = std::make_index_sequence<kRows / 2>;
 
   template <class Op, size_t... kIndex, class... Operands>

@@ -6,6 +6,7 @@
 
 #include "cuda/ffn/epilogue.cuh"
 #include "cuda/ffn/kernels.cuh"
+#include "cuda/ffn/mma_sync.cuh"
 #include "cuda/ffn/token_gather.cuh"
 
 namespace moe::cuda::portable {
@@ -20,24 +21,6 @@ struct Stage {
   char tokens[kTileRows * kSwizzleBytes];
   char scales[kStrips][kScaleBytes];
 };
-
-template <class T>
-__device__ __forceinline__ void multiply(const Fragments (&weights)[kStrips], const char* tokens,
-                                         int rows, Sums<kTileRows>& sums) {
-#pragma unroll
-  for (int group = 0; group < kTileRows / kRowStep; ++group) {
-    if (group * kRowStep >= rows) break;
-#pragma unroll
-    for (int step = 0; step < kMmaSteps; step += 2) {
-      uint32_t pairs[4];
-      load_matrices(tokens + swizzled(group * kRowStep + lane_index() % 8, 2 * step + lane_index() / 8), pairs);
-#pragma unroll
-      for (int i = 0; i < 2 * kStrips; ++i) {
-        mma<T>(sums[i % 2] + 4 * group, weights[i % 2][step + i / 2], pairs + i / 2 * 2);
-      }
-    }
-  }
-}
 
 template <class T, class Output>
 __device__ __forceinline__ void store(Output, const Product& product, const RowTile& tile, int panel,
@@ -74,7 +57,7 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
   if (row_tile >= schedule->row_tiles) return;
   const RowTile tile = schedule->tiles()[row_tile];
 
-  using Gather = TokenGather<kPanelThreads, kTileRows>;
+  using Gather = TokenGather<kPanelThreads, kTileRows, 2>;
   __shared__ Gather::Addresses addresses;
   const Gather tokens(product, tile.first_row, tile.rows, addresses);
   const auto strip_of = [&](int strip, int block) {
@@ -104,7 +87,7 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
     for (int strip = 0; strip < kStrips; ++strip) {
       Format::load(stage.strips[strip], stage.scales[strip], strip_of(strip, block), weights[strip]);
     }
-    multiply<T>(weights, stage.tokens, tile.rows, sums);
+    multiply_rows<T, kTileRows>(weights, stage.tokens, tile.rows, sums);
   }
 
   scale_and_add_bias<Format, kTileRows>(product, tile.expert, panel, sums);
