@@ -127,9 +127,12 @@ def run(name: str, *arguments: Any) -> Any:
 
 
 @graph_op
-def cast_under_amp(x: Any, like: Any) -> Any:
-    """AMP does not cast for custom ops, so a layer gives x the dtype of its weights."""
-    _check_tensor("x", x)
-    if x is None or core._get_amp_attrs()._amp_level == core.AmpLevel.O0:
-        raise TypeError(f"x must be {like.dtype} like the layer, but is {getattr(x, 'dtype', x)}")
+def match_dtype(x: Any, like: Any) -> Any:
+    """Requires x to have a weight's dtype. Under AMP, which passes custom ops by, casts it."""
+    if not isinstance(x, TENSOR_TYPES):
+        raise TypeError(f"x must be a Paddle tensor, but is {type(x).__name__}")
+    if x.dtype == like.dtype:
+        return x
+    if core._get_amp_attrs()._amp_level == core.AmpLevel.O0:
+        raise TypeError(f"x must be {like.dtype} like the layer, but is {x.dtype}")
     return x.astype(like.dtype)

@@ -12,7 +12,7 @@ import paddle
 
 from . import checkpoints, quantization
 from ._binding import Tensor, errors_rename, router_logits
-from ._paddle import cast_under_amp
+from ._paddle import match_dtype
 from ._weights import PinnedWeight, Weight, to_array, to_tensor
 from .balancing import count_load
 from .config import FP8, MATRICES, PARAMETERS, ROUTER_PARAMETERS, SCALES, LayerConfig, dtype_name
@@ -180,6 +180,11 @@ class FusedMoE(paddle.nn.Layer):
         for name in filter(tensors.__contains__, PARAMETERS):
             keeps_dtype = name in pinned or f"{name}_scale" in tensors
             setattr(self, name, (PinnedWeight if keeps_dtype else Weight).holding(tensors[name]))
+        # Kept as plain values, because SOT breaks its graph to compare a tensor with None.
+        self._has_shared_expert = "shared_down_proj_weight" in tensors
+        # An FP8 checkpoint may leave its shared expert unquantised.
+        quantized = "shared_down_proj_weight_scale" in tensors
+        self._shared_quant_method = self.quant_method if quantized else "none"
 
     def _apply(self, func: Any, *arguments: Any, **keywords: Any) -> None:
         # to(), bfloat16() and amp.decorate() all cast through this, also on an enclosing layer.
@@ -193,7 +198,7 @@ class FusedMoE(paddle.nn.Layer):
         if self.quant_method == FP8:  # whose weights and scales serve any dtype
             return x
         like = self.down_proj_weight if self.quant_method == "none" else self.down_proj_weight_scale
-        return x if getattr(x, "dtype", None) == like.dtype else cast_under_amp(x, like)
+        return match_dtype(x, like)
 
     def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return moe_route(
@@ -208,18 +213,15 @@ class FusedMoE(paddle.nn.Layer):
         )
 
     def _shared_expert(self, x: Tensor) -> Tensor | None:
-        up_gate = self.shared_up_gate_proj_weight
-        if up_gate is None:
+        if not self._has_shared_expert:
             return None
-        # An FP8 checkpoint may leave its shared expert unquantised.
-        scale = self.shared_up_gate_proj_weight_scale
         return moe_shared_expert(
             x,
-            up_gate,
+            self.shared_up_gate_proj_weight,
             self.shared_down_proj_weight,
-            up_gate_proj_scale=scale,
+            up_gate_proj_scale=self.shared_up_gate_proj_weight_scale,
             down_proj_scale=self.shared_down_proj_weight_scale,
-            quant_method="none" if scale is None else self.quant_method,
+            quant_method=self._shared_quant_method,
             activation=self.activation,
         )
 

@@ -32,8 +32,7 @@ inline DType from_paddle(paddle::DataType dtype) {
                kPaddleDTypes);
 }
 
-inline OptionalTensor view_of(const paddle::Tensor& tensor) {
-  if (!tensor.defined()) return std::nullopt;
+inline Tensor view_of(const paddle::Tensor& tensor) {
   const auto& sizes = tensor.dims();
   const Device device = tensor.is_cpu()   ? Device{Device::kCpu, 0}
                         : tensor.is_gpu() ? Device{Device::kCuda, tensor.place().GetDeviceId()}
@@ -78,6 +77,14 @@ class Framework final : public Workspace {
  public:
   explicit Framework(paddle::CustomOpKernelContext& context) : context_(context) {}
 
+  // A predictor passes a strided tensor on as it is.
+  OptionalTensor input(size_t position) {
+    const paddle::Tensor& tensor = context_.InputAt(position);
+    if (!tensor.defined()) return std::nullopt;
+    if (tensor.is_contiguous()) return view_of(tensor);
+    return view_of(scratch_.emplace_back(paddle::Tensor(tensor).contiguous()));
+  }
+
   void* new_output(const Shape& shape, DType dtype) {
     paddle::Tensor tensor = empty(Sizes(shape.begin(), shape.end()), to_paddle(dtype));
     paddle::AssignTensorImpl(tensor, context_.MutableOutputAt(outputs_++));
@@ -106,8 +113,8 @@ class Framework final : public Workspace {
 template <class Op>
 void kernel(paddle::CustomOpKernelContext* context) {
   with_paddle_errors([&] {
-    Op op = parse<Op>([&](size_t i) { return view_of(context->InputAt(i)); }, context->Attrs());
     Framework framework(*context);
+    Op op = parse<Op>([&](size_t i) { return framework.input(i); }, context->Attrs());
     execute(op, framework);
   });
 }

@@ -7,6 +7,10 @@
 
 #include "adapter.h"
 
+#ifdef MOE_WITH_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
 namespace moe::paddle_binding {
 
 // Only a signature: the caller checks the arguments, as it does for the other frameworks.
@@ -41,6 +45,10 @@ struct RouterLogits {
     if (x.numel() == 0) {
       return api::empty(shapes({x.shape(), weight.shape()})[0], kFloat32, x.place());
     }
+#ifdef MOE_WITH_CUDA
+    // Paddle's kernels expect their device to be current, and a new thread starts on device 0.
+    if (x.is_gpu()) cudaSetDevice(x.place().GetDeviceId());
+#endif
     const paddle::Tensor logits =
         api::matmul(x.dtype() == kFloat32 ? x : api::cast(x, kFloat32), weight, false, false);
     return bias.defined() ? api::add(logits, bias) : logits;

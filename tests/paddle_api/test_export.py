@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import paddle
 import pytest
+from paddle.jit.sot.utils import strict_mode_guard
 from paddle.static import InputSpec
 from support.backends import as_tuple
 from support.checks import assert_same_bits
@@ -33,7 +34,8 @@ def test_to_static(method, full_graph):
     static = paddle.jit.to_static(copy.deepcopy(layer), full_graph=full_graph)
     for shape in [(3, 128), (5, 128), (2, 4, 128)]:
         x = tokens(*shape)
-        assert_layer_is_right(layer, x, static(x))
+        with strict_mode_guard(True):  # or SOT would silently run what it cannot trace
+            assert_layer_is_right(layer, x, static(x))
     assert_layer_is_right(layer, x, static(x, *layer.route(x)))
 
 
@@ -169,6 +171,14 @@ def test_deployment_in_a_new_process(tmp_path):
     for (layer, x), outputs in zip(calls, results, strict=True):
         for output in outputs:
             assert_layer_is_right(layer, x, tensor(output))
+
+
+def test_a_predictor_given_a_strided_input(tmp_path):
+    layer, x, path = make_layer(), tokens(3, 256)[:, ::2], str(tmp_path / "moe")
+    paddle.jit.save(layer, path, input_spec=[InputSpec([-1, 128], "bfloat16")])
+    config = paddle.inference.Config(f"{path}.json", f"{path}.pdiparams")
+    config.disable_gpu()
+    assert_layer_is_right(layer, x, paddle.inference.create_predictor(config).run([x])[0])
 
 
 def test_a_predictor_needs_only_the_library(tmp_path):
