@@ -11,6 +11,17 @@ inline constexpr int kCacheLine = 64;
 inline constexpr int kColumnUnit = 64;
 inline constexpr int kMaxBlockRows = 192;
 
+inline constexpr int kMaxSlabDepth = 128;
+
+// How many rows of unquantised weights a product takes at a time. Thin slabs stream best, but each
+// one loads and stores all the sums, so depth grows as arithmetic takes over from streaming.
+MOE_INLINE int slab_depth(int rows) {
+  if (rows >= kMaxSlabDepth / 2) return kMaxSlabDepth;
+  int depth = 4;
+  while (depth < rows * rows / 4 && depth < kMaxSlabDepth / 2) depth *= 2;
+  return depth;
+}
+
 // Some rows of one expert times a strip of its matrix's columns, plus the bias.
 struct Product {
   const ExpertWeights& weights;
@@ -21,20 +32,25 @@ struct Product {
   int halves;                 // 2 takes the same strip from both halves of the matrix
   int64_t first_column;       // a multiple of kColumnUnit
   int columns;                // in each half
-  float* sums;                // out [rows, sums_stride()]
+  float* sums;                // out
   void* scratch;              // of Kernels::scratch_bytes
+  // [rows]: where the caller will put what it makes of each row's sums, so that it can be fetched.
+  void* const* results;
+  int64_t result_bytes;
 
-  MOE_INLINE int half_stride() const { return round_up(columns, kColumnUnit); }
-  // The extra line keeps a tile's rows out of one another's cache sets.
-  MOE_INLINE int sums_stride() const { return halves * half_stride() + kCacheLine / sizeof(float); }
+  // The sums lie in the order that tiles visit them: [halves, units of columns, rows, kColumnUnit].
+  MOE_INLINE float* sums_at(int row, int half, unsigned column) const {
+    const int unit = half * ceil_div(columns, kColumnUnit) + column / kColumnUnit;
+    return sums + (unit * rows + row) * kColumnUnit + column % kColumnUnit;
+  }
   MOE_INLINE int64_t column_of(int half, int64_t offset) const {
     return half * (matrix.outputs / 2) + first_column + offset;
   }
 };
 
-// One term of a token's output: result = earlier + weight * values.
+// One term of a token's output: result = earlier + weight * (a row of a product).
 struct Term {
-  const float* values;
+  int row;
   float weight;
   const void* earlier;  // optional
   DType earlier_dtype;
@@ -48,9 +64,8 @@ struct Kernels {
   void (*quantise)(const DispatchTask& task, int64_t token, int expert, int64_t row);
   size_t (*scratch_bytes)(const ExpertWeights& weights, int rows);
   void (*multiply)(const Product& product);
-  // Writes the activation of the first product's sums to `rows` rows, `stride` values apart.
-  void (*activate)(const Product& product, void* output, int64_t stride);
-  void (*add_term)(const Term& term, int count);
+  void (*activate)(const Product& product);  // from the first product's sums to its `results`
+  void (*add_term)(const Product& product, const Term& term);
 };
 
 extern const Kernels kPlainKernels, kAvx2Kernels, kAvx512Bf16Kernels, kNeonKernels,

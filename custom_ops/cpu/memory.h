@@ -16,10 +16,11 @@ MOE_INLINE char* element(void* array, DType dtype, int64_t index) {
   return const_cast<char*>(element(static_cast<const void*>(array), dtype, index));
 }
 
+inline constexpr uintptr_t kHugePage = 2 << 20;
+
 // Large buffers come fresh from the system, and faulting one in 4 KiB at a time takes several times
 // as long as filling it.
 inline void prefer_huge_pages(void* data, size_t bytes) {
-  constexpr uintptr_t kHugePage = 2 << 20;
   const uintptr_t start = reinterpret_cast<uintptr_t>(data);
   const uintptr_t begin = round_up(start, kHugePage), end = (start + bytes) / kHugePage * kHugePage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
@@ -27,9 +28,12 @@ inline void prefer_huge_pages(void* data, size_t bytes) {
 
 template <class T>
 T* allocate(Workspace& workspace, size_t count) {
-  void* data = workspace.allocate(count * sizeof(T));
-  prefer_huge_pages(data, count * sizeof(T));
-  return static_cast<T*>(data);
+  if (count * sizeof(T) < kHugePage) return static_cast<T*>(workspace.allocate(count * sizeof(T)));
+  const size_t bytes = round_up(count * sizeof(T), kHugePage);
+  const auto start = reinterpret_cast<uintptr_t>(workspace.allocate(bytes + kHugePage));
+  T* aligned = reinterpret_cast<T*>(round_up(start, kHugePage));
+  prefer_huge_pages(aligned, bytes);
+  return aligned;
 }
 
 }  // namespace moe::cpu

@@ -13,15 +13,14 @@
 namespace moe::cpu {
 namespace {
 
-// A strip's float32 sums stay in the L2 cache, beside the weights that pass through it.
-constexpr int kStripSums = 64 << 10;
-constexpr int kMaxStripColumns = 4096;
+// What a strip may hold of the L2 cache: its sums, the slab in use and the slab being fetched.
+constexpr int kStripBytes = 512 << 10;
 // Blocks run in waves whose activations stay in the last-level cache.
 constexpr int kWaveBytes = 4 << 20;
 // With this many rows, multiplying by a weight takes about as long as fetching it.
-constexpr int kBalancedRows = 12;
-constexpr int kDownPieces = 1;
-constexpr int kBlockRows = kMaxBlockRows;
+constexpr int kBalancedRows = 16;
+// Keeps a core's prefetcher from taking lines of the next thread's scratch memory.
+constexpr int kThreadGap = 32 << 10;
 
 struct Range {
   int64_t begin = 0;
@@ -41,7 +40,7 @@ std::vector<RowSpan> cut_into_blocks(const std::vector<RowSpan>& spans) {
   std::vector<RowSpan> blocks;
   blocks.reserve(spans.size());
   for (const RowSpan& span : spans) {
-    const int64_t parts = ceil_div(span.count, kBlockRows);
+    const int64_t parts = ceil_div(span.count, kMaxBlockRows);
     for (int64_t part = 0; part < parts; ++part) {
       const int64_t begin = span.count * part / parts, end = span.count * (part + 1) / parts;
       blocks.push_back({span.expert, span.first + begin, end - begin});
@@ -53,7 +52,7 @@ std::vector<RowSpan> cut_into_blocks(const std::vector<RowSpan>& spans) {
 // Wide strips stream best, so they are as wide as the cache and `pieces` allow. Each of the
 // `columns` has `sums_each` sums a row.
 int64_t strip_width(int64_t columns, int sums_each, int64_t rows, int64_t pieces) {
-  const int64_t widest = std::min<int64_t>(kStripSums / rows, kMaxStripColumns) / sums_each;
+  const int64_t widest = kStripBytes / (sizeof(float) * (rows + slab_depth(rows)) * sums_each);
   const int64_t units = ceil_div(columns, kColumnUnit);
   const int64_t strips = round_up(ceil_div(units, widest / kColumnUnit), pieces);
   return ceil_div(units, strips) * kColumnUnit;
@@ -85,9 +84,8 @@ std::vector<Strip> plan_wave(const Pipeline& pipeline, const RowSpan* blocks, in
   for (int64_t b = 0, wave_row = 0; b < count; wave_row += blocks[b++].count) {
     // Blocks add to the output in turn. Where their times differ, a thread that had one to itself
     // would keep the next waiting, so all threads share it.
-    const bool shared = pipeline.partial_sums && blocks[b].count > kBalancedRows;
-    const int64_t step =
-        strip_width(hidden, 1, blocks[b].count, shared ? threads * kDownPieces : pieces);
+    const bool shared = pipeline.partial_sums && blocks[b].count > 2 * kBalancedRows;
+    const int64_t step = strip_width(hidden, 1, blocks[b].count, shared ? threads : pieces);
     const int64_t first = size();
     for (int64_t at = 0; at < hidden; at += step) {
       Strip strip{blocks[b], wave_row, true, {at, std::min(at + step, hidden)}, producers[b], {}};
@@ -109,10 +107,9 @@ class Runner {
          Workspace& workspace)
       : pipeline_(pipeline), weights_(pipeline.weights), threads_(threads) {
     const int64_t widest = std::max(weights_.hidden(), 2 * weights_.width()) + 2 * kColumnUnit;
-    const int64_t sums =
-        std::min<int64_t>(block_rows * std::min<int64_t>(widest, kMaxStripColumns), kStripSums);
-    sums_bytes_ = round_up(sums * sizeof(float), kCacheLine) + block_rows * kCacheLine;
-    thread_bytes_ = sums_bytes_ + kernels_.scratch_bytes(weights_, block_rows);
+    sums_bytes_ =
+        std::min<size_t>(round_up(widest, kColumnUnit) * block_rows * sizeof(float), kStripBytes);
+    thread_bytes_ = sums_bytes_ + kernels_.scratch_bytes(weights_, block_rows) + kThreadGap;
     const size_t activation_bytes = wave_rows * weights_.width() * size_of(weights_.dtype);
     scratch_ = allocate<char>(workspace, threads * thread_bytes_ + activation_bytes);
     activations_ = scratch_ + threads * thread_bytes_;
@@ -125,22 +122,26 @@ class Runner {
     };
     for_each_item(strips.size(), threads_, [&](int64_t index, int thread) {
       const Strip& strip = strips[index];
-      const void* inputs[kMaxBlockRows];
       wait(strip.producers);
-      const Product product = product_of(strip, inputs, scratch_ + thread * thread_bytes_);
+      RowAddresses addresses;
+      const Product product = product_of(strip, addresses, scratch_ + thread * thread_bytes_);
       kernels_.multiply(product);
       wait(strip.earlier);
       if (strip.is_down) {
         combine(strip, product);
       } else {
-        kernels_.activate(product, activation(strip.wave_row, strip.columns.begin),
-                          weights_.width());
+        kernels_.activate(product);
       }
       done[index].store(true, std::memory_order_release);
     });
   }
 
  private:
+  struct RowAddresses {
+    const void* inputs[kMaxBlockRows];
+    void* results[kMaxBlockRows];
+  };
+
   RowUse use_of(int64_t row) const {
     return pipeline_.uses ? pipeline_.uses[row] : RowUse{static_cast<int32_t>(row), 1, true, true};
   }
@@ -149,13 +150,20 @@ class Runner {
     return element(activations_, weights_.dtype, wave_row * weights_.width() + column);
   }
 
-  Product product_of(const Strip& strip, const void** inputs, char* scratch) const {
-    const int rows = strip.block.count;
+  Product product_of(const Strip& strip, RowAddresses& addresses, char* scratch) const {
+    const int rows = strip.block.count, columns = strip.columns.end - strip.columns.begin;
+    const bool to_partial_sums = strip.is_down && pipeline_.partial_sums;
+    const DType result_dtype = to_partial_sums ? DType::kFloat32 : weights_.dtype;
     for (int r = 0; r < rows; ++r) {
-      const int64_t token = use_of(strip.block.first + r).token;
-      inputs[r] = strip.is_down
-                      ? activation(strip.wave_row + r, 0)
-                      : element(pipeline_.input, weights_.dtype, token * weights_.hidden());
+      const int64_t at = use_of(strip.block.first + r).token * weights_.hidden();
+      if (strip.is_down) {
+        addresses.inputs[r] = activation(strip.wave_row + r, 0);
+        addresses.results[r] = element(to_partial_sums ? pipeline_.partial_sums : pipeline_.output,
+                                       result_dtype, at + strip.columns.begin);
+      } else {
+        addresses.inputs[r] = element(pipeline_.input, weights_.dtype, at);
+        addresses.results[r] = activation(strip.wave_row + r, strip.columns.begin);
+      }
     }
     // The gate's and the up's columns lie in two halves, or else they alternate.
     const int halves = !strip.is_down && weights_.activation == Activation::kSwiglu ? 2 : 1;
@@ -164,12 +172,14 @@ class Runner {
             strip.is_down ? weights_.down : weights_.up_gate,
             strip.block.expert,
             rows,
-            inputs,
+            addresses.inputs,
             halves,
             spread * strip.columns.begin,
-            spread * static_cast<int>(strip.columns.end - strip.columns.begin),
+            spread * columns,
             reinterpret_cast<float*>(scratch),
-            scratch + sums_bytes_};
+            scratch + sums_bytes_,
+            addresses.results,
+            columns * size_of(result_dtype)};
   }
 
   void combine(const Strip& strip, const Product& product) const {
@@ -180,9 +190,8 @@ class Runner {
       const DType to = use.is_last ? weights_.dtype : DType::kFloat32;
       const void* earlier = use.is_first ? pipeline_.addend : pipeline_.partial_sums;
       void* result = use.is_last ? pipeline_.output : pipeline_.partial_sums;
-      kernels_.add_term({product.sums + r * product.sums_stride(), use.weight,
-                         element(earlier, from, at), from, element(result, to, at), to},
-                        product.columns);
+      kernels_.add_term(
+          product, {r, use.weight, element(earlier, from, at), from, element(result, to, at), to});
     }
   }
 

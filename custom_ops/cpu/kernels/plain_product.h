@@ -4,25 +4,14 @@
 // one tile's width. The next slab is fetched meanwhile.
 #pragma once
 
+#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/tile.h"
 
 namespace moe::cpu {
 namespace {
 
 constexpr int kPanelColumns = kTileVectors * kLanes;
-constexpr int kMaxSlabDepth = 128;
 static_assert(kColumnUnit % kPanelColumns == 0);
-constexpr int kDepthPerRow = 4;
-constexpr int kMinDepth = 8;
-constexpr int kFirstDepth = 32;
-constexpr int kAhead = 1;
-
-// Thin slabs stream best, but each one loads and stores all the sums, so depth grows with the rows.
-MOE_INLINE int slab_depth(int rows) {
-  int depth = kMinDepth;
-  while (depth < rows * kDepthPerRow && depth < kMaxSlabDepth) depth *= 2;
-  return depth;
-}
 
 template <class T>
 class PlainProduct {
@@ -37,11 +26,15 @@ class PlainProduct {
     Scalar inputs[kMaxBlockRows][kMaxSlabDepth];
   };
 
+  struct Slab {
+    int64_t first;  // of the K rows
+    int depth;
+    int next_depth;
+  };
+
   struct Panel {
     const T* weights;
     int64_t stride;
-    int depth;
-    bool starts_sums;
   };
 
  public:
@@ -52,97 +45,92 @@ class PlainProduct {
   template <class>
   static void multiply(const Product& product) {
     const int64_t inputs = product.matrix.inputs;
-    const int depth = slab_depth(product.rows);
-    // Nothing has fetched the first slab, so it is kept short.
-    int64_t begin = 0, end = min<int64_t>(min<int>(depth, kFirstDepth), inputs);
-    while (begin < inputs) {
-      const int64_t next_end = min(end + depth, inputs);
-      multiply_slab(product, begin, end - begin, next_end - end);
-      begin = end;
-      end = next_end;
+    const auto depth_at = [&](int64_t first) -> int {
+      // Nothing has fetched the first slab, so it is kept short.
+      return min<int64_t>(min(slab_depth(product.rows), first ? kMaxSlabDepth : 32),
+                          inputs - first);
+    };
+    for (int64_t first = 0; first < inputs; first += depth_at(first)) {
+      multiply_slab(product, {first, depth_at(first), depth_at(first + depth_at(first))});
     }
   }
 
  private:
-  static void multiply_slab(const Product& product, int64_t first_input, int depth,
-                            int next_depth) {
+  // The product is a copy that no store can alias.
+  static void multiply_slab(const Product product, const Slab slab) {
     Scratch& scratch = *static_cast<Scratch*>(product.scratch);
     for (int row = 0; row < product.rows; ++row) {
-      const T* input = static_cast<const T*>(product.inputs[row]) + first_input;
-      Math::convert(input, depth, scratch.inputs[row]);
+      const T* input = static_cast<const T*>(product.inputs[row]) + slab.first;
+      Math::convert(input, slab.depth, scratch.inputs[row]);
     }
 
-    const int64_t stride = product.matrix.outputs;
-    const T* slab = static_cast<const T*>(product.matrix.weight) +
-                    (product.expert * product.matrix.inputs + first_input) * stride;
-    const int64_t run = product.columns * sizeof(T);
-    Lookahead lookahead(
-        uintptr_t(slab + product.first_column) + kAhead * depth * stride * sizeof(T), run,
-        stride / product.halves * sizeof(T));
-    lookahead.spread(next_depth * run, product.rows,
-                     ceil_div(product.columns, kPanelColumns) * ceil_div(depth, Math::kDepth),
-                     kStepBytes);
+    const int64_t stride = product.matrix.outputs, run = product.columns * sizeof(T);
+    const T* weights = static_cast<const T*>(product.matrix.weight) +
+                       (product.expert * product.matrix.inputs + slab.first) * stride;
+    const int panels = ceil_div(product.columns, kPanelColumns);
+    const int64_t end = slab.first + slab.depth;
+    Lookahead lookahead(weights + product.first_column + slab.depth * stride, run,
+                        stride / product.halves * sizeof(T));
+    const int64_t steps =
+        ceil_div(product.rows, kTileRows) * panels * ceil_div(slab.depth, Math::kDepth);
+    lookahead.spread<kStepBytes>(slab.next_depth * run, steps);
+    // The rows' inputs to the next slab are needed next, or after the last one their results.
+    const int slices = panels * product.halves;
+    RowFetcher row_fetcher =
+        slab.next_depth ? RowFetcher(product.inputs, end * sizeof(T), slab.next_depth * sizeof(T),
+                                     slices, false)
+                        : RowFetcher(product.results, 0, product.result_bytes, slices, true);
 
-    const int sums_stride = product.sums_stride();
-    int64_t warmed = 0;
     for (int half = 0; half < product.halves; ++half) {
       for (int column = 0; column < product.columns; column += kPanelColumns) {
-        Panel panel{slab + product.column_of(half, column), stride, depth, first_input == 0};
+        Panel panel{weights + product.column_of(half, column), stride};
         const int columns = min(product.columns - column, kPanelColumns);
-        if (columns < kPanelColumns || depth % Math::kDepth) pad(panel, columns, scratch);
-        float* sums = product.sums + half * product.half_stride() + column;
-        for_each_tile(product.rows, [&](int row, auto rows, auto pass) MOE_INLINE_LAMBDA {
-          if (pass != Pass::kOnly && warmed < next_depth) {
-            for (int r = row; r < row + rows; ++r) {
-              __builtin_prefetch(
-                  static_cast<const T*>(product.inputs[r]) + first_input + depth + warmed, 0, 2);
-            }
-          }
-          multiply_tile<rows, pass>(panel, scratch, row, sums + row * sums_stride, sums_stride,
-                                    lookahead);
-        });
-        warmed += kCacheLine / sizeof(T);
+        if (columns < kPanelColumns || slab.depth % Math::kDepth) {
+          panel = padded(panel, slab.depth, columns, scratch);
+        }
+        float* sums = product.sums_at(0, half, column);
+        for_each_tile<kTileRows>(
+            product.rows, [&](int row, auto rows, auto pass) MOE_INLINE_LAMBDA {
+              if (pass != Pass::kOnly) row_fetcher.fetch_slice(row, rows);
+              multiply_tile<rows, pass>(slab, panel, scratch, row, sums, lookahead);
+            });
+        row_fetcher.next_slice();
       }
     }
   }
 
-  // Replaces a panel on the matrix's edge with a copy that zeros make whole.
-  static void pad(Panel& panel, int columns, Scratch& scratch) {
-    __builtin_memset(scratch.padded_panel, 0,
-                     round_up(panel.depth, Math::kDepth) * sizeof(scratch.padded_panel[0]));
-    for (int k = 0; k < panel.depth; ++k) {
-      __builtin_memcpy(scratch.padded_panel[k], panel.weights + k * panel.stride,
-                       columns * sizeof(T));
+  // A copy of a panel on the matrix's edge, which zeros make whole.
+  static Panel padded(Panel panel, int depth, int columns, Scratch& scratch) {
+    auto& copy = scratch.padded_panel;
+    __builtin_memset(copy, 0, round_up(depth, Math::kDepth) * sizeof(copy[0]));
+    for (int k = 0; k < depth; ++k) {
+      __builtin_memcpy(copy[k], panel.weights + k * panel.stride, columns * sizeof(T));
     }
-    panel.weights = reinterpret_cast<const T*>(scratch.padded_panel);
-    panel.stride = kPanelColumns;
+    return {reinterpret_cast<const T*>(copy), kPanelColumns};
   }
 
   template <int kRows, Pass kPass>
-  MOE_INLINE static void multiply_tile(const Panel panel, Scratch& scratch, int first_row,
-                                       float* sums, int64_t sums_stride, Lookahead& lookahead) {
+  MOE_INLINE static void multiply_tile(Slab slab, Panel panel, Scratch& scratch, int first_row,
+                                       float* panel_sums, Lookahead& lookahead) {
     Tile<Math, kRows, kPass> tile{scratch.kept};
-    const auto for_each_sum = [&](auto visit) MOE_INLINE_LAMBDA {
-      MOE_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        MOE_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) {
-          visit(tile.sums[row][v], sums + row * sums_stride + v * kLanes);
-        }
-      }
-    };
-    if (!panel.starts_sums)
-      for_each_sum([](Floats& sum, float* at) MOE_INLINE_LAMBDA { sum = load(at); });
+    float* sums = panel_sums + first_row * kColumnUnit;
+    const auto at = [=](int row, int v)
+                        MOE_INLINE_LAMBDA { return sums + row * kColumnUnit + v * kLanes; };
+    if (slab.first > 0) {
+      tile.for_each_sum([&](Floats& sum, int row, int v)
+                            MOE_INLINE_LAMBDA { sum = load(at(row, v)); });
+    }
     const auto* inputs = scratch.inputs + first_row;
-    for (int64_t k = 0; k < panel.depth; k += Math::kDepth) {
-      lookahead.step<kPass, kStepBytes>();
+    for (int64_t k = 0; k < slab.depth; k += Math::kDepth) {
+      lookahead.step<kStepBytes>();
       tile.step(
-          [&](auto& weights) MOE_INLINE_LAMBDA {
-            Math::load_columns(panel.weights + k * panel.stride, panel.stride, weights);
+          [&](auto& columns) MOE_INLINE_LAMBDA {
+            Math::load_columns(panel.weights + k * panel.stride, panel.stride, columns);
           },
           [&](int row) MOE_INLINE_LAMBDA { return Math::broadcast(inputs[row] + k); });
     }
-    for_each_sum([](Floats& sum, float* at) MOE_INLINE_LAMBDA { store(at, sum); });
+    tile.for_each_sum([&](Floats& sum, int row, int v)
+                          MOE_INLINE_LAMBDA { store(at(row, v), sum); });
   }
 };
 

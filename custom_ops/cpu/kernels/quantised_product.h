@@ -3,13 +3,14 @@
 #pragma once
 
 #include "cpu/kernels/formats.h"
+#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/tile.h"
 
 namespace moe::cpu {
 namespace {
 
-constexpr int kInputBytes = 384 << 10;
-constexpr int kLead = 4096;
+constexpr int kBatchBytes = 384 << 10;  // of inputs, which every panel reads from the L2 cache
+constexpr int kLeadBytes = 8 << 10;     // from the end of the panel in use to what is being fetched
 
 template <class Math, class Format>
 class QuantisedProduct {
@@ -17,6 +18,8 @@ class QuantisedProduct {
   using Operand = typename Math::Operand;
   static constexpr int kStepInputs = kLanes * Math::kDepth;
   static constexpr int kRunBytes = kRun * Format::kBits / 8 * kTileVectors;  // of a whole panel
+  // Each sum takes two registers: one for the present group, one for the scaled earlier ones.
+  static constexpr int kMostRows = ceil_div(kTileRows, 2);
 
   // Offsets into the scratch memory, after the kept panel.
   struct Layout {
@@ -27,7 +30,7 @@ class QuantisedProduct {
     Layout(int64_t depth, int rows) {
       input_stride = round_up(depth, kRun) + kCacheLine / sizeof(Scalar);
       const int64_t row_bytes = input_stride * sizeof(Scalar);
-      batch_rows = min<int64_t>(rows, ceil_div(kInputBytes, row_bytes * kTileRows) * kTileRows);
+      batch_rows = min<int64_t>(rows, ceil_div(kBatchBytes, row_bytes * kMostRows) * kMostRows);
       scales = kTileVectors * row_bytes;
       inputs = scales + ceil_div(depth, kRun) * kColumnUnit * sizeof(float);
       end = inputs + batch_rows * row_bytes;
@@ -41,6 +44,7 @@ class QuantisedProduct {
     int64_t depth;
     int64_t group_size;
     Operand* kept;
+    uint8_t short_runs[kTileVectors][kRun];  // each column's last, made whole with zeros
   };
 
  public:
@@ -59,99 +63,98 @@ class QuantisedProduct {
         Math::convert(static_cast<const T*>(product.inputs[first + row]), depth, input);
       }
       for (int half = 0; half < product.halves; ++half) {
-        float* sums = product.sums + first * product.sums_stride() + half * product.half_stride();
-        multiply_columns(product, layout, product.column_of(half, 0), inputs, rows, sums);
+        multiply_columns(product, layout, half, inputs, first, rows);
       }
     }
   }
 
  private:
-  static void multiply_columns(const Product& product, const Layout& layout, int64_t first_column,
-                               const Scalar* inputs, int rows, float* sums) {
+  static void multiply_columns(const Product& product, const Layout& layout, int half,
+                               const Scalar* inputs, int first_row, int rows) {
+    const int64_t first_column = product.column_of(half, 0);
     const Projection& matrix = product.matrix;
-    const int64_t depth = matrix.inputs, group_size = Format::group_size(matrix);
+    const int64_t depth = matrix.inputs, group_size = min(Format::group_size(matrix), depth);
     const uint8_t* weights = static_cast<const uint8_t*>(matrix.weight) +
                              product.expert * matrix.outputs * depth * Format::kBits / 8;
     auto* scales = reinterpret_cast<float*>(static_cast<char*>(product.scratch) + layout.scales);
-    const int sums_stride = product.sums_stride();
-    const int64_t runs = ceil_div(depth, kRun), panel_bytes = runs * kRunBytes;
-    Lookahead lookahead(0, 0, 0);
 
+    const uint8_t* start = weights + Format::column_offset(first_column, depth);
+    for (int64_t byte = 0; byte < depth / kRun * kRunBytes + kLeadBytes; byte += kCacheLine) {
+      __builtin_prefetch(start + byte);  // what no earlier panel can fetch
+    }
+    Panel panel{{}, scales, depth, group_size, static_cast<Operand*>(product.scratch), {}};
     for (int column = 0; column < product.columns; column += kTileVectors) {
       const int left = product.columns - column;
-      for (int64_t g = 0; column % kColumnUnit == 0 && g * group_size < depth; ++g) {
-        Format::load_scales(product, g, first_column + column, min(left, kColumnUnit),
-                            scales + g * kColumnUnit);
+      if (column % kColumnUnit == 0) {
+        Format::load_scales(product, first_column + column, min(left, kColumnUnit), scales);
       }
-      Panel panel{{},
-                  scales + column % kColumnUnit,
-                  depth,
-                  group_size,
-                  static_cast<Operand*>(product.scratch)};
+      panel.scales = scales + column % kColumnUnit;
       for (int v = 0; v < kTileVectors; ++v) {  // past the edge, the last column stands in
         panel.columns[v] =
             weights + Format::column_offset(first_column + column + min(v, left - 1), depth);
+        if (Format::kHasShortRuns && depth % kRun) {
+          __builtin_memcpy(panel.short_runs[v], panel.columns[v] + depth / kRun * kRun,
+                           depth % kRun);
+        }
+        touch_page(panel.columns[v] + 4 * kLeadBytes);
       }
-      if (column % kColumnUnit == 0) {
-        lookahead = Lookahead(uintptr_t(panel.columns[0]) + panel_bytes + kLead, INT64_MAX, 0);
-        lookahead.spread(panel_bytes, rows, runs, kRunBytes);
-      }
-      for_each_tile(rows, [&](int row, auto count, auto pass) MOE_INLINE_LAMBDA {
+      for_each_tile<kMostRows>(rows, [&](int row, auto count, auto pass) MOE_INLINE_LAMBDA {
         multiply_tile<count, pass>(panel, inputs + row * layout.input_stride, layout.input_stride,
-                                   sums + row * sums_stride + column, sums_stride, lookahead);
+                                   product.sums_at(first_row + row, half, column));
       });
     }
   }
 
   template <int kRows, Pass kPass>
   MOE_INLINE static void multiply_tile(const Panel& panel, const Scalar* inputs,
-                                       int64_t input_stride, float* sums, int64_t sums_stride,
-                                       Lookahead& lookahead) {
+                                       int64_t input_stride, float* sums) {
     Tile<Math, kRows, kPass> tile{panel.kept};
-    Dequantiser<Math, Format> dequantisers[kTileVectors];
-    const uint8_t* columns[kTileVectors];
-    uint8_t last_runs[kTileVectors][kRun];
-    MOE_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) columns[v] = panel.columns[v];
-
+    const uint8_t* ahead = panel.columns[0] + panel.depth / kRun * kRunBytes + kLeadBytes;
     const float* scales = panel.scales;
-    for (int64_t k = 0; k < panel.depth; scales += kColumnUnit) {
+
+    Floats totals[kRows][kTileVectors] = {};
+
+    for (int64_t k = 0, group_end = panel.group_size; k < panel.depth; ahead += kRunBytes) {
       MOE_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) dequantisers[v].set_scale(scales[v]);
-      const int64_t end =
-          kPass == Pass::kLater ? panel.depth : min(k + panel.group_size, panel.depth);
-      for (; k < end; k += kRun) {
-        if (Format::kRunStride == kRun && kPass != Pass::kLater &&
-            __builtin_expect(k + kRun > end, false)) {
-          MOE_UNROLL
-          for (int v = 0; v < kTileVectors; ++v) {
-            for (int i = 0; i < kRun; ++i) last_runs[v][i] = k + i < end ? columns[v][i] : 0;
-            columns[v] = last_runs[v];
-          }
-        }
-        lookahead.step<kPass, kRunBytes>();
-        MOE_UNROLL
-        for (int i = 0; i < kRun; i += kStepInputs) {
-          tile.step(
-              [&](auto& weights) MOE_INLINE_LAMBDA {
-                MOE_UNROLL
-                for (int v = 0; v < kTileVectors; ++v) {
-                  weights[v] = dequantisers[v].operand(columns[v], i);
-                }
-              },
-              [&](int row)
-                  MOE_INLINE_LAMBDA { return read<Operand>(inputs + row * input_stride + k + i); });
-        }
-        MOE_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) columns[v] += Format::kRunStride;
+      for (int byte = 0; byte < kRunBytes; byte += kCacheLine) {
+        if (kPass != Pass::kLater) __builtin_prefetch(ahead + byte);
       }
+      multiply_run(tile, panel, k, inputs + k, input_stride);
+      k += kRun;
+      if (k < group_end) continue;
+      tile.for_each_sum([&](Floats& sum, int row, int v) MOE_INLINE_LAMBDA {
+        totals[row][v] = multiply_add(sum, splat(scales[v]), totals[row][v]);
+        sum = Floats{};
+      });
+      scales += kColumnUnit;
+      group_end = min(k + panel.group_size, panel.depth);
     }
     MOE_UNROLL
-    for (int row = 0; row < kRows; ++row) store_totals(tile.sums[row], sums + row * sums_stride);
+    for (int row = 0; row < kRows; ++row) store_totals(totals[row], sums + row * kColumnUnit);
+  }
+
+  template <class Tile>
+  MOE_INLINE static void multiply_run(Tile& tile, const Panel& panel, int64_t k,
+                                      const Scalar* inputs, int64_t input_stride) {
+    const bool is_short = Format::kHasShortRuns && k + kRun > panel.depth;
+    MOE_UNROLL
+    for (int i = 0; i < kRun; i += kStepInputs) {
+      const auto load_weights = [&](auto& weights) MOE_INLINE_LAMBDA {
+        MOE_UNROLL
+        for (int v = 0; v < kTileVectors; ++v) {
+          const uint8_t* run =
+              is_short ? panel.short_runs[v] : panel.columns[v] + k * (Format::kRunStride / kRun);
+          weights[v] = Format::template operand<Math>(run, i);
+        }
+      };
+      tile.step(load_weights, [&](int row) MOE_INLINE_LAMBDA {
+        return read<Operand>(inputs + row * input_stride + i);
+      });
+    }
   }
 
   // Each round adds neighbouring lanes, and packs the results of two vectors into one.
-  MOE_INLINE static void store_totals(Floats (&sums)[kTileVectors], float* totals) {
+  MOE_INLINE static void store_totals(Floats (&sums)[kTileVectors], float* to) {
     MOE_UNROLL
     for (int round = 1; round < kLanes; round *= 2) {
       MOE_UNROLL
@@ -161,7 +164,7 @@ class QuantisedProduct {
       }
     }
     const Floats packed = sums[0];
-    __builtin_memcpy(totals, &packed, kTileVectors * sizeof(float));
+    __builtin_memcpy(to, &packed, kTileVectors * sizeof(float));
   }
 };
 

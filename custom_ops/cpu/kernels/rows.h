@@ -14,38 +14,44 @@ MOE_INLINE Floats swiglu_oai(Floats gate, Floats up) {
   return (clip(up, kSwigluOaiLimit) + 1) * gate * sigmoid(kSwigluOaiSlope * gate);
 }
 
-void activate(const Product& product, void* output, int64_t stride) {
-  with_type(product.weights.dtype, [&](auto type) {
-    for (int row = 0; row < product.rows; ++row) {
-      const float* sums = product.sums + row * product.sums_stride();
-      auto* result = static_cast<decltype(type)*>(output) + row * stride;
-      if (product.weights.activation == Activation::kSwiglu) {
-        const float* up = sums + product.half_stride();
-        for_each_vector(product.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
-          store(result + i, swiglu(load(sums + i), load(up + i)), lanes);
-        });
-      } else {
-        for_each_vector(product.columns / 2, [&](int i, int lanes) MOE_INLINE_LAMBDA {
-          const Floats low = load(sums + 2 * i), high = load(sums + 2 * i + kLanes);
-          store(result + i, swiglu_oai(even_lanes(low, high), odd_lanes(low, high)), lanes);
-        });
-      }
+// Here and below, the product is a copy that no store can alias.
+template <class T>
+void activate_rows(const Product product) {
+  for (int row = 0; row < product.rows; ++row) {
+    T* result = static_cast<T*>(product.results[row]);
+    const auto sums = [&](int half, int column)
+                          MOE_INLINE_LAMBDA { return load(product.sums_at(row, half, column)); };
+    if (product.weights.activation == Activation::kSwiglu) {
+      for_each_vector(product.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
+        store(result + i, swiglu(sums(0, i), sums(1, i)), lanes);
+      });
+    } else {
+      for_each_vector(product.columns / 2, [&](int i, int lanes) MOE_INLINE_LAMBDA {
+        const Floats low = sums(0, 2 * i), high = sums(0, 2 * i + kLanes);
+        store(result + i, swiglu_oai(even_lanes(low, high), odd_lanes(low, high)), lanes);
+      });
     }
+  }
+}
+
+void activate(const Product& product) {
+  with_type(product.weights.dtype, [&](auto type) { activate_rows<decltype(type)>(product); });
+}
+
+template <class From, class To>
+void add_term_as(const Product product, const Term term) {
+  const auto* earlier = static_cast<const From*>(term.earlier);
+  for_each_vector(product.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
+    const Floats sum = multiply_add(splat(term.weight), load(product.sums_at(term.row, 0, i)),
+                                    earlier ? load(earlier + i, lanes) : Floats{});
+    store(static_cast<To*>(term.result) + i, sum, lanes);
   });
 }
 
-void add_term(const Term& term, int count) {
+void add_term(const Product& product, const Term& term) {
   with_type(term.earlier_dtype, [&](auto from) {
-    with_type(term.result_dtype, [&](auto to) {
-      const auto* earlier = static_cast<const decltype(from)*>(term.earlier);
-      auto* result = static_cast<decltype(to)*>(term.result);
-      const float* values = term.values;
-      const Floats weight = splat(term.weight);
-      for_each_vector(count, [&](int i, int lanes) MOE_INLINE_LAMBDA {
-        const Floats sum = earlier ? load(earlier + i, lanes) : Floats{};
-        store(result + i, multiply_add(weight, load(values + i), sum), lanes);
-      });
-    });
+    with_type(term.result_dtype,
+              [&](auto to) { add_term_as<decltype(from), decltype(to)>(product, term); });
   });
 }
 

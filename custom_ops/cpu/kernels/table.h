@@ -42,10 +42,10 @@ void add_bias(const Product& product) {
       static_cast<const T*>(product.matrix.bias) + product.expert * product.matrix.outputs;
   for (int row = 0; row < product.rows; ++row) {
     for (int half = 0; half < product.halves; ++half) {
-      float* sums = product.sums + row * product.sums_stride() + half * product.half_stride();
       const T* values = bias + product.column_of(half, 0);
       for_each_vector(product.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
-        store(sums + i, load(sums + i) + load(values + i, lanes));
+        float* sums = product.sums_at(row, half, i);
+        store(sums, load(sums) + load(values + i, lanes));
       });
     }
   }

@@ -1,4 +1,4 @@
-// What both products are made of: a tile of sums in registers, and a prefetcher that keeps pace.
+// What both products are made of: a tile of sums in registers.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -17,6 +17,15 @@ struct Tile {
 
   Operand* kept;
   Floats sums[kRows][kTileVectors] = {};
+
+  // Calls visit(sum, row, vector).
+  template <class Visit>
+  MOE_INLINE void for_each_sum(Visit visit) {
+    MOE_UNROLL
+    for (int i = 0; i < kRows * kTileVectors; ++i) {
+      visit(sums[i / kTileVectors][i % kTileVectors], i / kTileVectors, i % kTileVectors);
+    }
+  }
 
   // load_weights(operands) fills in the weights, and input_of(row) gives what multiplies them.
   template <class LoadWeights, class InputOf>
@@ -51,61 +60,24 @@ MOE_INLINE void with_constant(int value, Body body) {
 }
 
 // Calls body(first row, rows, pass) for each tile, the last two as compile-time constants.
-template <class Body>
+template <int kMostRows, class Body>
 MOE_INLINE void for_each_tile(int rows, Body body) {
-  if (rows <= kTileRows) {
-    return with_constant<kTileRows>(
+  if (rows <= kMostRows) {
+    return with_constant<kMostRows>(
         rows, [&](auto count) MOE_INLINE_LAMBDA { body(0, count, kConstant<Pass::kOnly>); });
   }
-  body(0, kConstant<kTileRows>, kConstant<Pass::kFirst>);
-  for (int row = kTileRows; row < rows; row += kTileRows) {
-    with_constant<kTileRows>(rows - row, [&](auto count) MOE_INLINE_LAMBDA {
-      body(row, count, kConstant<Pass::kLater>);
+  body(0, kConstant<kMostRows>, kConstant<Pass::kFirst>);
+  for (int row = kMostRows; row < rows;) {
+    // The last two share their rows, since a tile of very few cannot hide the multiplier's latency.
+    const int left = rows - row, count = left <= kMostRows      ? left
+                                         : left < 2 * kMostRows ? left / 2
+                                                                : kMostRows;
+    with_constant<kMostRows>(count, [&](auto constant) MOE_INLINE_LAMBDA {
+      body(row, constant, kConstant<Pass::kLater>);
     });
+    row += count;
   }
 }
-
-// Fetches the weights that come next, in the order of their addresses and spread evenly over the
-// present arithmetic. The hardware's own prefetcher reaches half the rate.
-class Lookahead {
- public:
-  // The weights lie in runs of `run` bytes, `stride` apart.
-  MOE_INLINE Lookahead(uintptr_t start, int64_t run, int64_t stride)
-      : at_(start), run_end_(start + run), gap_(stride - run), stride_(stride) {}
-
-  // The prefetches in one step of a tile, if the first pass reads `step_bytes` in a step.
-  MOE_INLINE static constexpr int prefetches(Pass pass, int step_bytes) {
-    return ceil_div(step_bytes, pass == Pass::kLater ? 2 * kCacheLine : kCacheLine);
-  }
-
-  // Sets the pace to fetch `bytes` while `rows` rows take `steps` steps.
-  MOE_INLINE void spread(int64_t bytes, int rows, int64_t steps, int step_bytes) {
-    const int each = prefetches(Pass::kFirst, step_bytes) +
-                     (rows - 1) / kTileRows * prefetches(Pass::kLater, step_bytes);
-    pace_ = min<int64_t>(ceil_div(bytes, steps * each), kCacheLine);
-  }
-
-  template <Pass kPass, int kStepBytes>
-  MOE_INLINE void step() {
-    constexpr int kPrefetches = prefetches(kPass, kStepBytes);
-    MOE_UNROLL
-    for (int i = 0; i < kPrefetches; ++i) {
-      __builtin_prefetch(reinterpret_cast<const void*>(at_), 0, 3);
-      at_ += pace_;
-      if (__builtin_expect(at_ >= run_end_, false)) {
-        at_ += gap_;
-        run_end_ += stride_;
-      }
-    }
-  }
-
- private:
-  uintptr_t at_;  // an integer, since it may run past the weights
-  uintptr_t run_end_;
-  int64_t gap_;
-  int64_t stride_;
-  int64_t pace_ = 0;
-};
 
 }  // namespace
 }  // namespace moe::cpu

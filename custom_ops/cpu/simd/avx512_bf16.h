@@ -10,7 +10,7 @@
 
 #define MOE_VECTOR_BYTES 64
 #define MOE_HAS_BFLOAT16_PAIRS
-#define MOE_HAS_NIBBLE_LOOKUP
+#define MOE_HAS_FIELD_SHUFFLES
 #include "cpu/simd/types.h"
 
 namespace moe::cpu {
@@ -44,11 +44,22 @@ MOE_INLINE ShortPairs to_pairs(Floats low, Floats high) {
   return ShortPairs(_mm512_cvtne2ps_pbh(high, low));
 }
 
-// Entry 8i + w is the table's entry for nibble i of word w. The table holds its 16 entries twice.
-MOE_INLINE ShortPairs look_up_nibbles(const uint8_t* eight, ShortPairs table) {
+// Lane 8i + w is byte i of word w, less 128. The byte goes straight into the mantissa of 2^15.
+MOE_INLINE Floats centred_bytes(const uint8_t* eight) {
+  constexpr float kBase = 32768;
+  const Words sources = Words{0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15} << 8;
+  const __m512i floats =
+      _mm512_mask_shuffle_epi8(__m512i(kBase - Floats{}), 0x2222222222222222,
+                               _mm512_broadcast_i32x4(read<__m128i>(eight)), __m512i(sources));
+  return Floats(floats) - (kBase + 128);
+}
+
+// Entry 8i + w is nibble i of word w, less 8. The look-up takes five bits, so the table repeats.
+MOE_INLINE ShortPairs centred_nibbles(const uint8_t* eight) {
+  const Floats values = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
   const Words shifts = {0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12};
   const Words nibbles = Words(_mm512_broadcast_i32x4(read<__m128i>(eight))) >> shifts;
-  return ShortPairs(_mm512_permutexvar_epi16(__m512i(nibbles), __m512i(table)));
+  return ShortPairs(_mm512_permutexvar_epi16(__m512i(nibbles), __m512i(to_pairs(values, values))));
 }
 
 }  // namespace

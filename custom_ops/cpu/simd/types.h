@@ -10,7 +10,7 @@
 
 // For lambdas in inner loops, whose arguments must stay in registers.
 #define MOE_INLINE_LAMBDA __attribute__((always_inline))
-#define MOE_UNROLL _Pragma("GCC unroll 16")
+#define MOE_UNROLL _Pragma("GCC unroll 32")
 
 namespace moe::cpu {
 namespace {

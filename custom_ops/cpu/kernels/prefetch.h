@@ -1,0 +1,80 @@
+// Prefetching that is spread over the arithmetic, so that the two overlap.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/vector.h"
+
+namespace moe::cpu {
+namespace {
+
+// Has an address translated well before a stream reaches its page, so that the stream never stops.
+MOE_INLINE void touch_page(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// Fetches the weights that come next, in the order of their addresses. Left to the hardware's own
+// prefetcher, a product streams a third slower.
+class Lookahead {
+ public:
+  // The weights lie in runs of `run` bytes, `stride` apart.
+  MOE_INLINE Lookahead(const void* start, int64_t run, int64_t stride)
+      : at_(uintptr_t(start)), run_end_(at_ + run), gap_(stride - run), stride_(stride) {}
+
+  template <int kStepBytes>
+  MOE_INLINE void spread(int64_t bytes, int64_t steps) {
+    pace_ = min<int64_t>(ceil_div(bytes, steps * ceil_div(kStepBytes, kCacheLine)), kCacheLine);
+  }
+
+  // Goes with a step that multiplies by kStepBytes of weights.
+  template <int kStepBytes>
+  MOE_INLINE void step() {
+    MOE_UNROLL
+    for (int byte = 0; byte < kStepBytes; byte += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at_));
+      at_ += pace_;
+      if (__builtin_expect(at_ >= run_end_, false)) {
+        at_ += gap_;
+        run_end_ += stride_;
+        touch_page(reinterpret_cast<const void*>(at_ + kRunsAhead * stride_));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRunsAhead = 16;
+
+  uintptr_t at_;  // an integer, since it may run past the weights
+  uintptr_t run_end_;
+  int64_t gap_;
+  int64_t stride_;
+  int64_t pace_ = 0;
+};
+
+// Fetches the same bytes of many rows, a slice at a time.
+class RowFetcher {
+ public:
+  MOE_INLINE RowFetcher(const void* const* rows, int64_t first, int64_t bytes, int slices,
+                        bool to_write)
+      : rows_(rows),
+        at_(first),
+        end_(first + bytes),
+        slice_(round_up(ceil_div(bytes, slices), kCacheLine)),
+        to_write_(to_write) {}
+
+  MOE_INLINE void fetch_slice(int first_row, int rows) const {
+    for (int64_t at = at_; at < min(at_ + slice_, end_); at += kCacheLine) {
+      for (int row = first_row; row < first_row + rows; ++row) {
+        const char* line = static_cast<const char*>(rows_[row]) + at;
+        to_write_ ? __builtin_prefetch(line, 1) : __builtin_prefetch(line);
+      }
+    }
+  }
+
+  MOE_INLINE void next_slice() { at_ += slice_; }
+
+ private:
+  const void* const* rows_;
+  int64_t at_, end_, slice_;
+  bool to_write_;
+};
+
+}  // namespace
+}  // namespace moe::cpu
