@@ -1,0 +1,137 @@
+"""Tables about single ops, which are timed in this process."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .cpu_layers import print_header, print_row
+from .cpu_problems import Batch, Contender, Layer, parse_shape
+from .cpu_runners import Call, fused, to_paddle
+from .shapes import LayerShape
+
+TURNS = 9
+TURN_SECONDS = 0.02
+TINY = LayerShape(hidden=64, width=32, experts=4, top_k=2)
+
+
+def median_seconds(calls: dict[str, Call]) -> dict[str, float]:
+    def mean_seconds(call: Call, repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter() - start) / repeats
+
+    repeats = {name: 1 + int(TURN_SECONDS / mean_seconds(call, 3)) for name, call in calls.items()}
+    turns = [{n: mean_seconds(call, repeats[n]) for n, call in calls.items()} for _ in range(TURNS)]
+    return {name: statistics.median(turn[name] for turn in turns) for name in calls}
+
+
+def separate_ops(shape: LayerShape, tokens: int) -> tuple[dict[str, Call], tuple[Any, ...]]:
+    """The calls that multiply no matrices, and dispatch's outputs."""
+    import fastdeploy_moe as moe
+
+    batch = Batch(shape, tokens, 0)
+    x, logits = to_paddle(batch.x, "bfloat16"), to_paddle(batch.logits)
+    dispatch = partial(moe.moe_expert_dispatch, x, logits, None, None, shape.top_k)
+    outputs = rows, _, row_map, weights, ids, _ = dispatch()
+    calls: dict[str, Call] = {
+        "moe_route": partial(moe.moe_route, logits, shape.top_k),
+        "moe_expert_dispatch": dispatch,
+        "moe_expert_reduce": partial(moe.moe_expert_reduce, rows, weights, row_map, ids),
+        "moe_align_block_size": partial(moe.moe_align_block_size, ids, shape.experts, 16),
+    }
+    return calls, outputs
+
+
+def overhead(_: argparse.Namespace) -> None:
+    """One token through a tiny layer, against an empty Paddle custom op."""
+    import paddle
+    from paddle.utils import cpp_extension
+
+    import fastdeploy_moe as moe
+
+    calls, (rows, sums, *_) = separate_ops(TINY, 1)
+    layer = moe.FusedMoE(*TINY)
+    layer.eval()
+    matrices = layer.up_gate_proj_weight, layer.down_proj_weight
+    x = rows[:1]
+    with tempfile.TemporaryDirectory() as folder, paddle.no_grad():
+        source = str(Path(__file__).with_name("cpu_empty_op.cc"))
+        cpp_extension.load("empty_op", [source], build_directory=folder)
+        paddle.jit.save(
+            layer, f"{folder}/layer", [paddle.static.InputSpec([-1, TINY.hidden], x.dtype)]
+        )
+        predictor = paddle.inference.create_predictor(paddle.inference.Config(folder, "layer"))
+        calls |= {
+            "moe_expert_ffn": partial(moe.moe_expert_ffn, rows, sums, *matrices),
+            "moe_experts": partial(moe.moe_experts, x, *layer.route(x), *matrices),
+            "layer, eager": partial(layer, x),
+            "layer, paddle.jit.load": partial(paddle.jit.load(f"{folder}/layer"), x),
+            "layer, paddle.inference": partial(predictor.run, [x]),
+        }
+        seconds = median_seconds(
+            {"empty op": partial(paddle._C_ops._run_custom_op, "empty_op", x)} | calls
+        )
+    print_header("call", "µs", "against the empty op")
+    for name, value in seconds.items():
+        print_row(name, value * 1e6, value / seconds["empty op"])
+
+
+def small_ops(options: argparse.Namespace) -> None:
+    """The ops that multiply no matrices. GB/s counts each input and output row once."""
+    names = [
+        "route, µs",
+        "dispatch, µs",
+        "reduce, µs",
+        "align, µs",
+        "dispatch, GB/s",
+        "reduce, GB/s",
+    ]
+    print_header("shape", "T", *names)
+    for name in options.shapes:
+        shape = parse_shape(name)
+        for tokens in options.tokens:
+            seconds = median_seconds(separate_ops(shape, tokens)[0])
+            gigabytes = 2 * tokens * (shape.top_k + 1) * shape.hidden / 1e9
+            rates = [gigabytes / seconds[f"moe_expert_{op}"] for op in ("dispatch", "reduce")]
+            print_row(
+                name, tokens, *(f"{s * 1e6:.1f}" for s in seconds.values()), *map(round, rates)
+            )
+
+
+def peak_extra_bytes(call: Callable[[], Any]) -> int:
+    def resident(field: str) -> int:
+        return 1024 * int(
+            re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        )
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    call()
+    return resident("VmHWM") - before
+
+
+def growth(options: argparse.Namespace) -> None:
+    """Time, and memory beyond weights, input and output, of moe_experts as T grows."""
+    print_header("shape", "T", "µs a token", "MiB", "2·T·k·(H+I) + 16 MiB")
+    for name in options.shapes:
+        hidden, width, _, top_k = shape = parse_shape(name)
+        runner = fused(Layer(Contender("fused"), shape))
+        for tokens in options.tokens:
+            call = runner(Batch(shape, tokens, 0))
+            extra = peak_extra_bytes(call) - 2 * tokens * hidden
+            start = time.perf_counter()
+            call()
+            each = (time.perf_counter() - start) / tokens
+            limit = 2 * tokens * top_k * (hidden + width) / 2**20 + 16
+            print_row(name, tokens, each * 1e6, round(extra / 2**20), round(limit))
