@@ -91,12 +91,10 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(DispatchTask task, C
 }
 
 template <class In, class Out, int kCount>
-__global__ void __launch_bounds__(RowGrid::kThreads) copy_kernel(const __grid_constant__ DispatchTask task, RowGrid grid, int lines_to_prefetch) {
+__global__ void __launch_bounds__(RowGrid::kThreads) copy_kernel(const __grid_constant__ DispatchTask task, RowGrid grid) {
   admit_next_kernel();
   if (!grid.has_work()) return await_inputs();
   const int64_t token = grid.token();
-  const int64_t line = int64_t{blockIdx.x} * RowGrid::kThreads + threadIdx.y * blockDim.x + threadIdx.x;
-  if (line < lines_to_prefetch) prefetch(static_cast<const char*>(task.input) + line * 128);
   // The sort admits us after its own wait, so the tokens can be read while it runs.
   const TokenPiece<In, Out, kCount> piece(task, token, grid.vector());
   await_inputs();
@@ -170,7 +168,7 @@ template <class In, class Out, int kCount>
 void sort_and_copy(const Gpu& gpu, Workspace& workspace, const DispatchTask& task) {
   const RouteTask& route = task.route;
   const Choices choices{route.tokens, route.top_k, route.experts, route.experts, route.ids};
-  if (choices.slots() <= knob("COUNT", kMostSlotsToCount)) {
+  if (choices.slots() <= kMostSlotsToCount) {
     const int pieces = ceil_div(task.hidden / kCount, kCountingThreads);
     const Grid grid{route.tokens * pieces + ceil_div(route.experts, kCountingWarps), kCountingThreads};
     return gpu.launch(count_and_copy_kernel<In, Out, kCount>, grid, task, pieces);
@@ -178,7 +176,7 @@ void sort_and_copy(const Gpu& gpu, Workspace& workspace, const DispatchTask& tas
   const Chunks chunks = Chunks::cut(gpu, workspace, choices);
   gpu.launch(sort_kernel, {chunks.count, kSortThreads, BlockSort::shared_bytes(route.experts)}, task, choices, chunks);
   const RowGrid rows(route.tokens, task.hidden / kCount);
-  gpu.launch(copy_kernel<In, Out, kCount>, rows.grid(), task, rows, int(std::min<int64_t>(route.tokens * task.hidden * sizeof(In), knob("PRE", 0) << 20) / 128));
+  gpu.launch(copy_kernel<In, Out, kCount>, rows.grid(), task, rows);
 }
 
 template <class In, class Out>

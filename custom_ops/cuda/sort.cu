@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kSortThreads) histogram_kernel(Choices choices
 }  // namespace
 
 Chunks Chunks::cut(const Gpu& gpu, Workspace& workspace, const Choices& choices) {
-  const int tokens_each = std::max<int>(knob("CHUNK", 2 * kWarp) / choices.top_k, ceil_div(choices.tokens, gpu.multiprocessors()));
+  const int tokens_each = std::max<int>(4 * kWarp / choices.top_k, ceil_div(choices.tokens, gpu.multiprocessors()));
   Chunks chunks{int(ceil_div(choices.tokens, tokens_each)), tokens_each, nullptr};
   if (choices.slots() > kMostSlotsToRecount) {
     chunks.histograms = allocate<int>(workspace, chunks.count * choices.local_experts);

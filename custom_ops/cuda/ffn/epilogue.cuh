@@ -10,6 +10,18 @@ namespace moe::cuda {
 template <int kRows>
 using Sums = float[kStrips][kRows / 2];
 
+// Called before the main loop, so that the epilogue does not wait for DRAM.
+template <class Format>
+__device__ __forceinline__ void prefetch_scale_and_bias(const Product& product, int expert, int panel) {
+  const Projection& weights = product.weights;
+  const bool scaled = Format::has_column_scales(weights);
+  if (!scaled && !weights.bias) return;
+  const int column = product.strip_column(panel, lane_index() % kStrips) + fragment_column(0);
+  const int64_t offset = 2 * (expert * weights.outputs + min(column, int(weights.outputs) - 1));
+  if (scaled) prefetch(static_cast<const char*>(weights.scale) + offset);
+  if (weights.bias) prefetch(static_cast<const char*>(weights.bias) + offset);
+}
+
 template <class Format, int kRows>
 __device__ __forceinline__ void scale_and_add_bias(const Product& product, int expert, int panel,
                                                    Sums<kRows>& sums) {

@@ -29,6 +29,9 @@ __device__ __forceinline__ Strip strip_of(const Product& product, int expert, in
   return {product.weights, expert, product.strip_column(panel, strip), block, !Format::has_column_scales(product.weights)};
 }
 
+template <class Format>
+inline constexpr int kBlocksPerStage = 1;
+
 // The scales of a strip travel through the pipeline with it.
 inline constexpr int kScaleBytes = kStripColumns * 2;
 

@@ -25,12 +25,27 @@ Kernels kernels_of(bool hopper) {
   return {hopper::Ffn<Format>::tile_rows, hopper::Ffn<Format>::launch, hopper::Gemv<Format>::launch};
 }
 
-// FP8 activations cost about 4% in each output, and more in the worst rows unless those average
-// over many features. They pay only once there are too many rows to hide behind the weights.
-bool wants_float8_inputs(const ExpertWeights& weights, Workload workload) {
-  constexpr int kLeastRowsPerExpert = 64, kLeastFeatures = 2048, kLeastHidden = 512;
-  return workload.rows >= int64_t{knob("F8ROWS", kLeastRowsPerExpert)} * weights.experts && weights.hidden() >= kLeastHidden &&
-         workload.top_k * weights.width() >= kLeastFeatures && weights.width() % kStripColumns == 0;
+template <class Format>
+Kernels quantized_kernels(const ExpertWeights& weights, Workload workload, bool hopper) {
+  Kernels kernels = kernels_of<Format>(hopper);
+  if (hopper && workload.rows <= int64_t{knob("FEW", 40)} * weights.experts) {
+    kernels.tile_rows = hopper::Ffn<FewRows<Format>>::tile_rows;
+    kernels.ffn = hopper::Ffn<FewRows<Format>>::launch;
+  }
+  return kernels;
+}
+
+// Rounding the tokens to FP8 costs 3.5% of each output, and rounding the activations takes that to
+// 4.1%. The worst rows lose more, unless they average over many features. To keep those within 5%,
+// narrow experts get a second FP8 term for their activations, and the narrowest stay in 16 bits.
+int float8_terms(const ExpertWeights& weights, Workload workload) {
+  constexpr int kLeastRowsPerExpert = 64, kLeastHidden = 512, kFeaturesForTwoTerms = 768, kFeaturesForOne = 4096;
+  const int64_t features = workload.top_k * weights.width();
+  if (workload.rows < int64_t{knob("F8ROWS", kLeastRowsPerExpert)} * weights.experts || weights.hidden() < kLeastHidden ||
+      features < kFeaturesForTwoTerms || weights.width() % kStripColumns != 0) {
+    return 0;
+  }
+  return features < kFeaturesForOne ? 2 : 1;
 }
 
 template <class T>
@@ -41,15 +56,15 @@ Kernels kernels_for(const ExpertWeights& weights, Workload workload, bool hopper
   };
   switch (weights.format) {
     case WeightFormat::kInt8:
-      return kernels_of<Integer<T, 8>>(hopper);
+      return quantized_kernels<Integer<T, 8>>(weights, workload, hopper);
     case WeightFormat::kInt4:
-      return kernels_of<Integer<T, 4>>(hopper);
+      return quantized_kernels<Integer<T, 4>>(weights, workload, hopper);
     case WeightFormat::kFloat8:
       if (!aligned(1)) return portable_kernels<Float8Unaligned<T>>();
-      if (hopper && wants_float8_inputs(weights, workload)) {
-        return {hopper::Ffn<Float8Direct<T>>::tile_rows, hopper::Ffn<Float8Direct<T>>::launch, nullptr, true};
+      if (const int terms = float8_terms(weights, workload); terms && hopper) {
+        return {hopper::Ffn<Float8Direct<T>>::tile_rows, hopper::Ffn<Float8Direct<T>>::launch, nullptr, terms};
       }
-      return kernels_of<Float8<T>>(hopper);
+      return quantized_kernels<Float8<T>>(weights, workload, hopper);
     default:
       return aligned(2) ? kernels_of<Plain<T>>(hopper) : kernels_of<PlainUnaligned<T>>(hopper);
   }

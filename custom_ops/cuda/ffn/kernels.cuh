@@ -35,7 +35,8 @@ struct Kernels {
   int (*tile_rows)(int64_t rows, int experts);
   void (*ffn)(const Gpu&, const FfnProblem&);
   void (*gemv)(const Gpu&, const ExpertsTask&, const hopper::gemv::Plan&, float*);  // may be absent
-  bool float8_inputs = false;
+  // If not zero, the kernel takes FP8 tokens, and this many FP8 terms make up each activation.
+  int float8_terms = 0;
 };
 
 // `rows` go through the experts, and `top_k` of them add up to each output.

@@ -41,6 +41,7 @@ struct Rows {
   void* data;
   int64_t pitch;  // in elements
   float* scales;  // if given, each element is two FP8 values, and these are [rows, blocks]
+  bool has_remainders;  // each FP8 block is followed by another, of what rounding left over
 
   MOE_INLINE int float8_blocks() const { return pitch / (kFloat8Block / 2); }
 };
@@ -62,7 +63,7 @@ struct Product {
   const int* source_rows;  // optional: row r is read from input row source_rows[r]
   Rows output;
 
-  MOE_INLINE int input_columns() const { return weights.inputs >> (input.scales ? 1 : 0); }
+  MOE_INLINE int input_columns() const { return input.scales ? input.pitch : weights.inputs; }
   MOE_INLINE int blocks() const { return ceil_div(input_columns(), kBlockDepth); }
   MOE_INLINE int output_columns() const { return weights.outputs / (epilogue == Epilogue::kLinear ? 1 : 2); }
   MOE_INLINE int panels() const { return ceil_div(int(weights.outputs), kPanelColumns); }

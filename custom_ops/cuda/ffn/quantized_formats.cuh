@@ -43,11 +43,12 @@ struct Integer : Boxed<Integer<T, kBits>, kStripColumns * kBits / 16, kSwizzleBy
   // Called by eight lanes.
   static __device__ void copy_scales(char* to, const Strip& strip, int lane) {
     const Projection& p = strip.weights;
-    if (!strip.scales_now || strip.column >= p.outputs) return;
+    if (strip.column >= p.outputs) return;
     const int shift = has_column_scales(p) ? 30 : p.group_size == kBlockDepth ? 0 : 1;
-    const int64_t groups = (int(p.inputs) / kBlockDepth - 1 >> shift) + 1;
+    const int last_block = int(p.inputs) / kBlockDepth - 1;
+    const int64_t groups = (last_block >> shift) + 1;
     const T* from = static_cast<const T*>(p.scale) +
-                    (strip.expert * groups + (strip.block >> shift)) * p.outputs + strip.column;
+                    (strip.expert * groups + (min(strip.block, last_block) >> shift)) * p.outputs + strip.column;
     copy_vector_async(to + lane * kVectorBytes, from + lane * kHalvesPerVector);
   }
 
@@ -109,8 +110,8 @@ struct BlockScaled {
     const Projection& p = strip.weights;
     const int rows = ceil_div(int(p.outputs), kFloat8Block), row = strip.column / kFloat8Block + lane;
     if (lane >= 2 || row >= rows) return;
-    const int64_t index = (int64_t{strip.expert} * rows + row) * ceil_div(int(p.inputs), kFloat8Block) +
-                          strip.block * kDepth / kFloat8Block;
+    const int columns = ceil_div(int(p.inputs), kFloat8Block);
+    const int64_t index = (int64_t{strip.expert} * rows + row) * columns + min(strip.block * kDepth / kFloat8Block, columns - 1);
     __pipeline_memcpy_async(to + lane * sizeof(float), static_cast<const float*>(p.scale) + index,
                             sizeof(float));
   }
@@ -181,5 +182,13 @@ struct Float8Unaligned : Unaligned<kBlockDepth>, BlockScaled<T> {
     });
   }
 };
+
+// Expanding a block for a few rows is so quick that handing it through the pipeline would take as
+// long. This packs as many blocks into a stage as make it the size of a 16-bit one.
+template <class Format>
+struct FewRows : Format {};
+
+template <class Format>
+inline constexpr int kBlocksPerStage<FewRows<Format>> = Plain<typename Format::Element>::kStripBytes / Format::kStripBytes;
 
 }  // namespace moe::cuda

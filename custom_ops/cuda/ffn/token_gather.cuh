@@ -33,7 +33,8 @@ class TokenGather {
   }
 
   // Rows past the tile's end keep what they held: no other row's result depends on them.
-  __device__ void copy(char* to, int block) const {
+  template <int kBlocks = 1>
+  __device__ void copy(char* to, int block, int block_bytes = 0) const {
     const int input = block * kBlockDepth + vector() * kHalvesPerVector;
     to += swizzled(row_of(0), vector());
     const char* from[kBatch];
@@ -50,7 +51,11 @@ class TokenGather {
       const int rows_left = rows_ - row_of(first);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (i * kRowsPerPass < rows_left) copy_vector_async(to + i * kRowsPerPass * kSwizzleBytes, from[i], input < inputs_);
+        if (kBlocks > 1 && (first + i) * kRowsPerPass >= rows_) break;
+#pragma unroll
+        for (int b = 0; b < kBlocks && i * kRowsPerPass < rows_left; ++b) {
+          copy_vector_async(to + b * block_bytes + i * kRowsPerPass * kSwizzleBytes, from[i] + b * kSwizzleBytes, input + b * kBlockDepth < inputs_);
+        }
       }
       if ((first += kBatch) * kRowsPerPass >= rows_) return;
       to += kBatch * kRowsPerPass * kSwizzleBytes;

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 1) ffn_kernel(const __grid_constant_
   initialize_barriers<Format>(p, memory.control(), warp);
 
   if (warp < kTeams * kTeamWarps) {
-    cutlass::arch::warpgroup_reg_alloc<Format::kScaled ? 232 : 224>();
+    cutlass::arch::warpgroup_reg_alloc<kHasSpareRegisters<Format> ? 224 : 232>();
     // A descriptor takes a microsecond to fetch, and these warps have nothing to do yet.
     const PhaseParameters& phase = p.phases[warp / kTeamWarps];
     if (const int map = warp % kTeamWarps; map < 3 && (map > 0 || Format::kBoxed) && cute::elect_one_sync()) {
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, 1) ffn_kernel(const __grid_constant_
     TRACE(11);
     run_team(p, memory, {warp / kTeamWarps, warp % kTeamWarps});
   } else {
-    cutlass::arch::warpgroup_reg_dealloc<Format::kScaled ? 40 : 56>();
+    cutlass::arch::warpgroup_reg_dealloc<kHasSpareRegisters<Format> ? 56 : 40>();
     // The other warps touch memory only for tiles that these have handed out.
     prefetch(p.schedule);
     await_inputs();
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads, 1) ffn_kernel(const __grid_constant_
 // Small tiles leave more stages for the weights. An expert with more rows just gets more tiles.
 template <class Format>
 int Ffn<Format>::tile_rows(int64_t rows, int experts) {
-  const int64_t expected = std::min(rows, 5 * ceil_div(rows, experts) / 2 + 16);
+  const int64_t expected = std::min(rows, kBlocksPerStage<Format> > 1 ? 2 * ceil_div(rows, experts) : 5 * ceil_div(rows, experts) / 2 + 16);
   return knob("ROWS", std::min<int64_t>(round_up(expected, RowMap::kBoxRows), kMostRows<Format>));
 }
 
@@ -73,10 +73,10 @@ PhaseParameters describe_phase(const FfnProblem& problem, const Product& product
   phase.weights = PanelLoader<Format, kWarp>::map(product.weights, problem.experts);
   phase.input = RowMap(product.input, problem.rows, product.input_columns());
   phase.output = RowMap(product.output, problem.rows, product.output.pitch);
-  const bool streams = kIsPlain<Format> && problem.rows <= int64_t{problem.experts} * knob("SROWS", 64);
+  const bool streams = kIsPlain<Format> && problem.rows <= int64_t{problem.experts} * knob("SROWS", 24);
   phase.teams = knob(product.epilogue == Epilogue::kLinear ? "DTEAMS" : "UTEAMS", streams ? 1 : 2);
   phase.across = ceil_div(product.panels(), phase.teams);
-  phase.stages_in_flight = phase.teams == 1 ? knob("FLY1", 3) : knob("FLY2", problem.rows <= int64_t{problem.experts} * 160 ? (36 << 10) / PanelLoader<Format, kWarp>::kBytes : 99);
+  phase.stages_in_flight = phase.teams == 1 ? knob("FLY1", 3) : knob("FLY2", problem.rows <= int64_t{problem.experts} * (kIsPlain<Format> ? 160 : 64) ? (36 << 10) / PanelLoader<Format, kWarp>::kBytes : 99);
   const bool reuses_weights = problem.rows > int64_t{problem.experts} * problem.tile_rows * 3 / 4;
   phase.band = knob("BAND", reuses_weights && product.weights.inputs * product.weights.outputs > (8 << 20) ? 8 : 1);
   return phase;
@@ -87,8 +87,8 @@ void Ffn<Format>::launch(const Gpu& gpu, const FfnProblem& problem) {
   using Memory = SharedMemory<Format>;
   Parameters p{{describe_phase<Format>(problem, problem.up), describe_phase<Format>(problem, problem.down)},
                problem.schedule, problem.output_overwrites_input};
-  p.token_stage_bytes = problem.tile_rows * kSwizzleBytes;
-  const int token_bytes = p.token_stage_bytes + Memory::kTokenScaleBytes;
+  p.token_block_bytes = problem.tile_rows * kSwizzleBytes;
+  const int token_bytes = kBlocksPerStage<Format> * p.token_block_bytes + Memory::kTokenScaleBytes;
   // The tokens need the deeper ring: the scheduler rides on it, and both teams must be done with a stage.
   p.weight_stages = std::min(Memory::kBytesForStages / (Memory::kBytesPerWeightStage + token_bytes), kMostStages);
   p.weight_stages = knob("WS", p.weight_stages);

@@ -28,13 +28,24 @@ inline constexpr int kSharedBytes = 227 << 10;
 inline constexpr int kOutputSlots = 2;
 inline constexpr int kOutputSlotBytes = kStrips * RowMap::kBoxBytes;
 
+#ifndef SPARE
+#define SPARE 96
+#endif
 template <class Format>
 inline constexpr bool kIsPlain = std::is_same_v<Format, Plain<typename Format::Element>>;
 
 // As many sums as a thread's registers hold beside the weights or products that pass through them.
 inline constexpr int kMostPlainRows = 192;
 template <class Format>
-inline constexpr int kMostRows = kIsPlain<Format> ? kMostPlainRows : Format::kFloat8Inputs ? 128 : 160;
+inline constexpr int kMostRows = kIsPlain<Format> ? kMostPlainRows : kBlocksPerStage<Format> > 1 ? 64 : Format::kFloat8Inputs ? 96 : 160;
+
+template <class Format>
+inline constexpr bool kHasSpareRegisters = !Format::kScaled || kMostRows<Format> <= SPARE;
+
+template <class Format>
+__device__ __forceinline__ int stages_of(const Product& product) {
+  return ceil_div(unsigned(product.blocks()), kBlocksPerStage<Format>);
+}
 
 enum Phase { kUp, kDown, kDone };
 
@@ -67,12 +78,12 @@ struct Parameters {
   bool output_overwrites_input;
   int weight_stages;
   int token_stages;
-  int token_stage_bytes;
+  int token_block_bytes;
   uint64_t weight_cache_hint;
 };
 
 template <class Format>
-using Gather = TokenGather<kTokenThreads, kMostRows<Format>, Format::kScaled ? 4 : 8>;
+using Gather = TokenGather<kTokenThreads, kMostRows<Format>, kMostRows<Format> == 96 ? 6 : kHasSpareRegisters<Format> ? 8 : 4>;
 
 struct alignas(kVectorBytes) Control {
   StageBarriers weights[kTeams][kMostStages];
@@ -90,7 +101,7 @@ class SharedMemory {
   static constexpr int kOutputBytes = kTeams * kOutputSlots * kOutputSlotBytes;
   static constexpr int kBytesForStages = kSharedBytes - kOutputBytes - sizeof(Control) - sizeof(Addresses);
   static constexpr int kBytesPerWeightStage = kTeams * (Loader::kBytes + Loader::kScalesBytes);
-  static constexpr int kTokenScaleBytes = Format::kFloat8Inputs ? kMostRows<Format> * sizeof(float) : 0;
+  static constexpr int kTokenScaleBytes = Format::kFloat8Inputs ? round_up(kMostRows<Format>, kTokenThreads) * sizeof(float) : 0;
 
   __device__ SharedMemory(char* base, const Parameters& parameters) : base_(base), p_(parameters) {}
 
@@ -101,7 +112,7 @@ class SharedMemory {
   __device__ char* output(int team, int slot) const {
     return base_ + (team * kOutputSlots + slot) * kOutputSlotBytes;
   }
-  __device__ char* tokens(int stage) const { return base_ + kOutputBytes + stage * p_.token_stage_bytes; }
+  __device__ char* tokens(int stage, int block = 0) const { return base_ + kOutputBytes + (stage * kBlocksPerStage<Format> + block) * p_.token_block_bytes; }
   __device__ char* strips(int team, int stage) const { return tokens(p_.token_stages) + (stage * kTeams + team) * Loader::kBytes; }
   __device__ char* scales(int team, int stage) const { return strips(0, p_.weight_stages) + (stage * kTeams + team) * Loader::kScalesBytes; }
   __device__ char* token_scales(int stage) const { return scales(0, p_.weight_stages) + stage * kTokenScaleBytes; }

@@ -59,7 +59,7 @@ bool beats_tiles(const ExpertWeights& weights, int64_t tokens, int top_k) {
   const double expert_time = 3 * hidden * width / kWeightsPerMicrosecond;
   const double experts_hit = experts * (1 - std::pow(1 - std::min(1.0, top_k / experts), tokens));
   const double panel_time = kPanelColumns * (hidden + width) / (kWeightsPerMicrosecond * kOneBlocksShare);
-  return 1.03 * tokens * top_k * expert_time < kStartMicroseconds + std::max(experts_hit * expert_time, panel_time);
+  return tokens == 1 || 1.03 * tokens * top_k * expert_time < kStartMicroseconds + std::max(experts_hit * expert_time, panel_time);
 }
 
 }  // namespace

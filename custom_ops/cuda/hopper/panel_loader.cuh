@@ -12,8 +12,9 @@ namespace moe::cuda::hopper {
 // kThreads call load(): one warp, or as many as there are if the strips must go by cp.async.
 template <class Format, int kThreads>
 struct PanelLoader {
-  static constexpr int kBytes = kStrips * Format::kStripBytes;
-  static constexpr int kScalesBytes = Format::kScaled ? kStrips * kScaleBytes : 0;
+  static constexpr int kCount = kBlocksPerStage<Format> * kStrips;
+  static constexpr int kBytes = kCount * Format::kStripBytes;
+  static constexpr int kScalesBytes = Format::kScaled ? kCount * kScaleBytes : 0;
   static constexpr bool kUsesCopies = !Format::kBoxed || Format::kScaled;
   static constexpr int kArrivals = Format::kBoxed + (kUsesCopies ? kThreads : 0);
   static_assert(kThreads == kWarp || !Format::kBoxed);
@@ -27,6 +28,7 @@ struct PanelLoader {
     }
   }
 
+  // strip_at(i) is strip i % 2 of the stage's block i / 2.
   template <class StripAt>
   static __device__ __forceinline__ void load(const CUtensorMap& map, uint64_t cache_hint, const Pipe& pipe,
                                               char* strips, char* scales, StripAt strip_at) {
@@ -34,7 +36,7 @@ struct PanelLoader {
       if (cute::elect_one_sync()) {
         pipe.mark_full_after_bytes(kBytes);
 #pragma unroll
-        for (int i = 0; i < kStrips; ++i) {
+        for (int i = 0; i < kCount; ++i) {
           const Strip strip = strip_at(i);
           const BoxOrigin origin = Format::origin(strip.column, strip.block);
           cute::SM90_TMA_LOAD_3D::copy(&map, pipe.full(), cache_hint, strips + i * Format::kStripBytes,
@@ -43,12 +45,16 @@ struct PanelLoader {
       }
     } else {
 #pragma unroll 1
-      for (int i = 0; i < kStrips; ++i) {
+      for (int i = 0; i < kCount; ++i) {
         Format::template copy_strip<kThreads>(strips + i * Format::kStripBytes, strip_at(i));
       }
     }
-    if (const int i = threadIdx.x % kThreads / 8; i < kStrips) {
-      Format::copy_scales(scales + i * kScaleBytes, strip_at(i), threadIdx.x % 8);
+    if (Format::kScaled && strip_at(0).scales_now) {
+#pragma unroll
+      for (int first = 0; first < kCount; first += kThreads / 8) {
+        const int i = first + threadIdx.x % kThreads / 8;
+        if (i < kCount) Format::copy_scales(scales + i * kScaleBytes, strip_at(i), threadIdx.x % 8);
+      }
     }
     if constexpr (kUsesCopies) pipe.mark_full_after_copies();
     __syncwarp();

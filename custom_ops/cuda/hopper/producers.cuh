@@ -15,15 +15,16 @@ __device__ void produce_weights(const Parameters& p, const SharedMemory<Format>&
   int in_flight = 0;
   for (Tile tile; (tile = queue.pop()).phase != kDone;) {
     const PhaseParameters& phase = p.phases[tile.phase];
-    const int panel = tile.panel_of(team), blocks = phase.product.blocks();
+    const int panel = tile.panel_of(team), stages = stages_of<Format>(phase.product);
     if (panel < 0) continue;
 #pragma unroll 1
-    for (int block = 0; block < blocks; ++block, ++in_flight, pipe.advance()) {
+    for (int stage = 0; stage < stages; ++stage, ++in_flight, pipe.advance()) {
       for (; in_flight >= phase.stages_in_flight; --in_flight, oldest.advance()) oldest.wait_until_full();
       pipe.wait_until_empty();
       PanelLoader<Format, kWarp>::load(phase.weights, p.weight_cache_hint, pipe, memory.strips(team, pipe.stage()),
-                                       memory.scales(team, pipe.stage()), [&](int strip) {
-        return strip_of<Format>(phase.product, tile.expert, panel, strip, block);
+                                       memory.scales(team, pipe.stage()), [&](int i) {
+        const int block = stage * kBlocksPerStage<Format> + i / kStrips;
+        return strip_of<Format>(phase.product, tile.expert, panel, i % kStrips, Format::kFloat8Inputs && phase.product.input.has_remainders ? block / 2 : block);
       });
     }
   }
@@ -44,12 +45,14 @@ class TokenScales {
 
   __device__ void copy(char* to, int block) const {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) __pipeline_memcpy_async(to + row_of(i) * sizeof(float), from_[i] + block, sizeof(float));
+    for (int i = 0; i < kEach; ++i) __pipeline_memcpy_async(to + place_of(row_of(i)) * sizeof(float), from_[i] + block, sizeof(float));
   }
 
  private:
-  static constexpr int kEach = Format::kFloat8Inputs ? kMostRows<Format> / kTokenThreads : 0;
+  static constexpr int kEach = Format::kFloat8Inputs ? ceil_div(kMostRows<Format>, kTokenThreads) : 0;
   static __device__ int row_of(int i) { return i * kTokenThreads + threadIdx.x % kTokenThreads; }
+  // Of every 16 rows, a lane of a team has four. Side by side, it reads them in one go.
+  static __device__ int place_of(int row) { return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2; }
 
   const float* from_[kEach + 1];
 };
@@ -59,22 +62,23 @@ template <class Format>
 __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMemory<Format>& memory,
                                             const Tile& tile, Pipe& pipe, Scheduler& scheduler) {
   const PhaseParameters& phase = p.phases[tile.phase];
+  constexpr int kBlocks = kBlocksPerStage<Format>;
   const TokenScales<Format> scales(phase.product, tile);
   const auto for_each_stage = [&](auto fill) {
-    const int blocks = phase.product.blocks();
+    const int stages = stages_of<Format>(phase.product);
 #pragma unroll 1
-    for (int block = 0; block < blocks; ++block, pipe.advance()) {
-      scheduler.before_stage(blocks - block, blocks);
+    for (int stage = 0; stage < stages; ++stage, pipe.advance()) {
+      scheduler.before_stage(stages - stage, stages);
       pipe.wait_until_empty();
-      fill(memory.tokens(pipe.stage()), block);
-      scales.copy(memory.token_scales(pipe.stage()), block);
+      fill(memory.tokens(pipe.stage()), stage * kBlocks);
+      scales.copy(memory.token_scales(pipe.stage()), stage);
       pipe.mark_full_after_copies();
     }
   };
 
   if (phase.product.source_rows) {
     const Gather<Format> gather(phase.product, tile.first_row, tile.rows, memory.token_addresses());
-    return for_each_stage([&](char* to, int block) { gather.copy(to, block); });
+    return for_each_stage([&](char* to, int block) { gather.template copy<kBlocks>(to, block, p.token_block_bytes); });
   }
 
   if (tile.phase == kDown) {
@@ -88,12 +92,15 @@ __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMem
   const int boxes = ceil_div(tile.rows - first_row, kRowsPerTurn);
   for_each_stage([&](char* to, int block) {
     if (boxes > 0 && cute::elect_one_sync()) {
-      pipe.expect_bytes(boxes * RowMap::kBoxBytes);
+      pipe.expect_bytes(kBlocks * boxes * RowMap::kBoxBytes);
 #pragma unroll 1
       for (int row = first_row; row < tile.rows; row += kRowsPerTurn) {
-        const auto at = RowMap::box(block * kBlockDepth, tile.first_row + row, tile.rows - row);
-        cute::SM90_TMA_LOAD_3D::copy(&phase.input.map, pipe.full(), uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                     to + row * kSwizzleBytes, at.byte, at.overhang, at.end_row);
+#pragma unroll
+        for (int b = 0; b < kBlocks; ++b) {
+          const auto at = RowMap::box((block + b) * kBlockDepth, tile.first_row + row, tile.rows - row);
+          cute::SM90_TMA_LOAD_3D::copy(&phase.input.map, pipe.full(), uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                       to + b * p.token_block_bytes + row * kSwizzleBytes, at.byte, at.overhang, at.end_row);
+        }
       }
     }
     __syncwarp();

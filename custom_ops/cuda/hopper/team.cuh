@@ -49,6 +49,7 @@ __device__ __forceinline__ void run_team(const Parameters& p, const SharedMemory
       main_loop.pass_tokens_by(product);
       continue;
     }
+    prefetch_scale_and_bias<Format>(product, tile.expert, panel);
     Sums<kRows> sums;
     main_loop.multiply(product, tile, panel, sums, [&] { report.send(); });
     report.send();

@@ -22,6 +22,25 @@ struct Stage {
   char scales[kStrips][kScaleBytes];
 };
 
+// sums += a block of a panel times the first `rows` in a stage of tokens.
+template <class T>
+__device__ __forceinline__ void multiply_rows(const Fragments (&weights)[kStrips], const char* tokens, int rows, Sums<kTileRows>& sums) {
+#pragma unroll
+  for (int group = 0; group < kTileRows / kRowStep; ++group) {
+    if (group > 0 && group * kRowStep >= rows) break;
+    uint32_t pairs[kMmaSteps / 2][4];
+#pragma unroll
+    for (int i = 0; i < kMmaSteps / 2; ++i) {
+      load_matrices(tokens + swizzled(group * kRowStep + lane_index() % 8, 4 * i + lane_index() / 8), pairs[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kMmaSteps * kStrips; ++i) {
+      const int step = i / kStrips, strip = i % kStrips;
+      mma<T>(sums[strip] + 4 * group, weights[strip][step], pairs[step / 2] + step % 2 * 2);
+    }
+  }
+}
+
 template <class T, class Output>
 __device__ __forceinline__ void store(Output, const Product& product, const RowTile& tile, int panel,
                                       const Sums<kTileRows>& sums) {
@@ -69,7 +88,7 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
       tokens.copy(stage.tokens, block);
       for (int strip = 0; strip < kStrips; ++strip) {
         Format::template copy_strip<kPanelThreads>(stage.strips[strip], strip_of(strip, block));
-        if (threadIdx.x < 8) Format::copy_scales(stage.scales[strip], strip_of(strip, block), threadIdx.x);
+        if (threadIdx.x < 8 && strip_of(strip, block).scales_now) Format::copy_scales(stage.scales[strip], strip_of(strip, block), threadIdx.x);
       }
     }
     __pipeline_commit();
@@ -87,7 +106,7 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
     for (int strip = 0; strip < kStrips; ++strip) {
       Format::load(stage.strips[strip], stage.scales[strip], strip_of(strip, block), weights[strip]);
     }
-    multiply_rows<T, kTileRows>(weights, stage.tokens, tile.rows, sums);
+    multiply_rows<T>(weights, stage.tokens, tile.rows, sums);
   }
 
   scale_and_add_bias<Format, kTileRows>(product, tile.expert, panel, sums);

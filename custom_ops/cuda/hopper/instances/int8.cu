@@ -7,4 +7,6 @@ template struct hopper::Ffn<Integer<BFloat16, 8>>;
 template struct hopper::Gemv<Integer<BFloat16, 8>>;
 template struct hopper::Ffn<Integer<Float16, 8>>;
 template struct hopper::Gemv<Integer<Float16, 8>>;
+template struct hopper::Ffn<FewRows<Integer<BFloat16, 8>>>;
+template struct hopper::Ffn<FewRows<Integer<Float16, 8>>>;
 }  // namespace moe::cuda
