@@ -1,7 +1,7 @@
 """Checks and times the ops and the layer, beside the hardware's floor and the installed peers.
 
-    python scripts/benchmark.py cpu --help
-    python scripts/benchmark.py gpu --help
+python scripts/benchmark.py cpu --help
+python scripts/benchmark.py gpu --help
 """
 
 import importlib

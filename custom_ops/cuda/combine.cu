@@ -54,7 +54,8 @@ struct Piece {
   }
 };
 
-// A thread's columns of [rows,H] tensors. Unless kAligned, rows may start anywhere and end inside them.
+// A thread's columns of [rows,H] tensors. Unless kAligned, rows may start anywhere and end inside
+// them.
 template <class T, int kCount, bool kAligned>
 struct Columns {
   int hidden, first;
@@ -66,7 +67,8 @@ struct Columns {
       Whole{*reinterpret_cast<const typename Whole::Bits*>(from)}.add_to(sums, weight);
     } else {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) sums[i] += weight * (first + i < hidden ? float(from[i]) : 0.0f);
+      for (int i = 0; i < kCount; ++i)
+        sums[i] += weight * (first + i < hidden ? float(from[i]) : 0.0f);
     }
   }
 
@@ -82,19 +84,20 @@ struct Columns {
   }
 };
 
-// A warp takes stretches of one token's columns, with kSlots rows in flight. Its lanes read a slot each.
-// kSimple promises aligned rows, int32 indices, no bias, and no more than kSlots slots.
+// A warp takes stretches of one token's columns, with kSlots rows in flight. Its lanes read a slot
+// each. kSimple promises aligned rows, int32 indices, no bias, and no more than kSlots slots.
 template <class T, int kCount, int kSlots, bool kSimple>
 __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kSimple ? 8 : 5)
     combine_kernel(const __grid_constant__ CombineTask task, unsigned warps_per_token) {
   admit_next_kernel();
-  const unsigned warp = __shfl_sync(kAllLanes, blockIdx.x * kWarpsPerBlock + threadIdx.x / kWarp, 0), token = warp / warps_per_token;
+  const unsigned warp =
+                     __shfl_sync(kAllLanes, blockIdx.x * kWarpsPerBlock + threadIdx.x / kWarp, 0),
+                 token = warp / warps_per_token;
   const int hidden = task.hidden, start = warp % warps_per_token * kWarp * kCount;
   if (token >= task.tokens) return await_inputs();
   if (!task.slots_precede_input) await_inputs();
   const Slot early = read_slot<kSimple>(task, token, lane_index());
   await_inputs();
-  TRACE(41);
 
 #pragma unroll 1
   for (int stretch = start; stretch < hidden; stretch += warps_per_token * kWarp * kCount) {
@@ -110,7 +113,8 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kSimple ? 8 : 5)
 #pragma unroll
       for (int j = 0; j < kSlots; ++j) {
         const int row = __shfl_sync(kAllLanes, mine.row, first + j);
-        const auto* from = reinterpret_cast<const typename Piece<T, kCount>::Bits*>(input + int64_t{row} * int(task.input_pitch));
+        const auto* from = reinterpret_cast<const typename Piece<T, kCount>::Bits*>(
+            input + int64_t{row} * int(task.input_pitch));
         if (row >= 0) pieces[j].bits = __ldcg(from);
       }
 #pragma unroll
@@ -126,22 +130,24 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kSimple ? 8 : 5)
         if (expert >= 0) columns.add(task.bias, expert, weight, sums);
       }
     }
-    const float factor = task.renormalize ? __fdividef(task.scale, weight_sum + kSumEpsilon) : task.scale;
+    const float factor =
+        task.renormalize ? __fdividef(task.scale, weight_sum + kSumEpsilon) : task.scale;
     for (float& sum : sums) sum *= factor;
     if (exists && task.addend) columns.add(task.addend, token, 1.0f, sums);
     if (exists) columns.store(task.output, token, sums);
   }
-  TRACE(42);
 }
 
 template <class T, int kCount>
 auto kernel_for(const CombineTask& task) {
   const int64_t row_bytes = task.hidden * sizeof(T);
   if constexpr (kCount > 1) {
-    if (!task.bias && !task.ids.wide && !task.row_of_slot.wide && is_vector_aligned(task.output, row_bytes) && is_vector_aligned(task.addend, row_bytes)) {
+    if (!task.bias && !task.ids.wide && !task.row_of_slot.wide &&
+        is_vector_aligned(task.output, row_bytes) && is_vector_aligned(task.addend, row_bytes)) {
       if (task.top_k <= 2) return combine_kernel<T, kCount, 2, true>;
       if (task.top_k <= 4) return combine_kernel<T, kCount, 4, true>;
-      if (task.top_k <= kMostSlotsInFlight) return combine_kernel<T, kCount, kMostSlotsInFlight, true>;
+      if (task.top_k <= kMostSlotsInFlight)
+        return combine_kernel<T, kCount, kMostSlotsInFlight, true>;
     }
   }
   return combine_kernel<T, kCount, kMostSlotsInFlight, false>;
@@ -152,18 +158,24 @@ void launch_combine(const Gpu& gpu, const CombineTask& task) {
   constexpr int kWarpsToFillMultiprocessor = 64, kMostStretches = 4;
   // In a long batch a warp goes on along its row, so that it waits for its indices less often.
   const int64_t stretches = ceil_div(task.hidden, kWarp * kCount);
-  const int64_t each = std::clamp<int64_t>(task.tokens * stretches / (kWarpsToFillMultiprocessor * gpu.multiprocessors()), 1, kMostStretches);
+  const int64_t each = std::clamp<int64_t>(
+      task.tokens * stretches / (kWarpsToFillMultiprocessor * gpu.multiprocessors()), 1,
+      kMostStretches);
   const int64_t warps_per_token = ceil_div(stretches, each);
   require(task.tokens * warps_per_token <= INT32_MAX, "the output is too large for the combine");
-  gpu.launch(kernel_for<T, kCount>(task), {ceil_div(task.tokens * warps_per_token, kWarpsPerBlock), kWarpsPerBlock * kWarp}, task, warps_per_token);
+  gpu.launch(kernel_for<T, kCount>(task),
+             {ceil_div(task.tokens * warps_per_token, kWarpsPerBlock), kWarpsPerBlock * kWarp},
+             task, warps_per_token);
 }
 
 }  // namespace
 
 void combine(const Gpu& gpu, const CombineTask& task) {
+  check_row_length("H", task.hidden);
   with_float_type(task.dtype, [&](auto element) {
     using T = decltype(element);
-    if (!is_vector_aligned(task.input, task.input_pitch * sizeof(T))) return launch_combine<T, 1>(gpu, task);
+    if (!is_vector_aligned(task.input, task.input_pitch * sizeof(T)))
+      return launch_combine<T, 1>(gpu, task);
     launch_combine<T, Vector<T>::kSize>(gpu, task);
   });
 }

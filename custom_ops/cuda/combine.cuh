@@ -8,7 +8,7 @@ namespace moe::cuda {
 struct CombineTask : ReduceTask {  // `ids` may be absent if there is no bias
   int64_t input_pitch;             // in elements
   const void* addend;              // [T,H], optional
-  bool slots_precede_input;        // they were complete before the previous kernel admitted this one
+  bool slots_precede_input;  // they were complete before the previous kernel admitted this one
 };
 
 void combine(const Gpu& gpu, const CombineTask& task);

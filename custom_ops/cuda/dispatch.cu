@@ -34,7 +34,8 @@ class TokenPiece {
  public:
   __device__ TokenPiece(const DispatchTask& task, int64_t token, int vector)
       : task_(task), token_(token), vectors_(task.hidden / kCount), vector_(vector) {
-    if (vector < vectors_) values_ = static_cast<const Vector<In, kCount>*>(task.input)[token * vectors_ + vector];
+    if (vector < vectors_)
+      values_ = static_cast<const Vector<In, kCount>*>(task.input)[token * vectors_ + vector];
   }
 
   template <class RowOf>
@@ -49,7 +50,8 @@ class TokenPiece {
       for (int j = 0; j < kBatch; ++j) rows[j] = row_of_choice(min(first + j, top_k - 1));
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
-        if (first + j < top_k) store_streaming(&column[uint64_t{rows[j]} * vectors_], copy_for(first + j));
+        if (first + j < top_k)
+          store_streaming(&column[uint64_t{rows[j]} * vectors_], copy_for(first + j));
       }
     }
   }
@@ -73,34 +75,32 @@ class TokenPiece {
   Vector<In, kCount> values_;
 };
 
-__global__ void __launch_bounds__(kSortThreads) sort_kernel(DispatchTask task, Choices choices, Chunks chunks) {
+__global__ void __launch_bounds__(kSortThreads, 2)
+    sort_kernel(DispatchTask task, Choices choices, Chunks chunks) {
   BlockSort sort(choices, chunks, blockIdx.x);
   await_inputs();
   admit_next_kernel();
-  TRACE(4);
   sort.count_and_scan();
-  TRACE(6);
   sort.place([&](const BlockSort::Placed& slot) {
     task.row_of_slot[slot.choice * choices.tokens + slot.token] = slot.row;
     task.expert_of_row[slot.row] = slot.expert;
   });
-  for (int expert = threadIdx.x; blockIdx.x == 0 && expert < choices.all_experts; expert += kSortThreads) {
+  for (int expert = threadIdx.x; blockIdx.x == 0 && expert < choices.all_experts;
+       expert += kSortThreads) {
     task.prefix_sums[expert] = sort.first_row(expert) + sort.count(expert);
   }
-  TRACE(8);
 }
 
 template <class In, class Out, int kCount>
-__global__ void __launch_bounds__(RowGrid::kThreads) copy_kernel(const __grid_constant__ DispatchTask task, RowGrid grid) {
+__global__ void __launch_bounds__(RowGrid::kThreads)
+    copy_kernel(const __grid_constant__ DispatchTask task, RowGrid grid) {
   admit_next_kernel();
   if (!grid.has_work()) return await_inputs();
   const int64_t token = grid.token();
   // The sort admits us after its own wait, so the tokens can be read while it runs.
   const TokenPiece<In, Out, kCount> piece(task, token, grid.vector());
   await_inputs();
-  TRACE(41);
   piece.write([&](int choice) { return task.row_of_slot[choice * grid.tokens + token]; });
-  TRACE(42);
 }
 
 // A short batch needs no sort: a slot's row is the number of slots that come before it, and a warp
@@ -117,7 +117,8 @@ class SlotCounter {
 #pragma unroll
     for (int i = 0; i < kIdsPerLane; ++i) {
       const int slot = i * kWarp + lane_index();
-      keys_[i] = key_of(slot < slots ? static_cast<const int*>(route.ids.data)[slot] : kMaxExperts, slot);
+      keys_[i] =
+          key_of(slot < slots ? static_cast<const int*>(route.ids.data)[slot] : kMaxExperts, slot);
     }
   }
 
@@ -135,7 +136,8 @@ class SlotCounter {
 
 // Blocks take `pieces` of each token, and those that are left over take the prefix sums.
 template <class In, class Out, int kCount>
-__global__ void __launch_bounds__(kCountingThreads) count_and_copy_kernel(const __grid_constant__ DispatchTask task, int pieces) {
+__global__ void __launch_bounds__(kCountingThreads)
+    count_and_copy_kernel(const __grid_constant__ DispatchTask task, int pieces) {
   __shared__ int rows[kMaxTopK];
   const RouteTask& route = task.route;
   const int token = blockIdx.x / pieces, part = blockIdx.x % pieces, warp = threadIdx.x / kWarp;
@@ -152,7 +154,8 @@ __global__ void __launch_bounds__(kCountingThreads) count_and_copy_kernel(const 
   const SlotCounter counter(route);
 #pragma unroll 1
   for (int choice = warp; choice < route.top_k; choice += kCountingWarps) {
-    const int slot = token * route.top_k + choice, expert = static_cast<const int*>(route.ids.data)[slot];
+    const int slot = token * route.top_k + choice,
+              expert = static_cast<const int*>(route.ids.data)[slot];
     const int row = counter.slots_before(expert, slot);
     if (lane_index() != 0) continue;
     rows[choice] = row;
@@ -170,31 +173,36 @@ void sort_and_copy(const Gpu& gpu, Workspace& workspace, const DispatchTask& tas
   const Choices choices{route.tokens, route.top_k, route.experts, route.experts, route.ids};
   if (choices.slots() <= kMostSlotsToCount) {
     const int pieces = ceil_div(task.hidden / kCount, kCountingThreads);
-    const Grid grid{route.tokens * pieces + ceil_div(route.experts, kCountingWarps), kCountingThreads};
+    const Grid grid{route.tokens * pieces + ceil_div(route.experts, kCountingWarps),
+                    kCountingThreads};
     return gpu.launch(count_and_copy_kernel<In, Out, kCount>, grid, task, pieces);
   }
   const Chunks chunks = Chunks::cut(gpu, workspace, choices);
-  gpu.launch(sort_kernel, {chunks.count, kSortThreads, BlockSort::shared_bytes(route.experts)}, task, choices, chunks);
+  gpu.launch(sort_kernel, {chunks.count, kSortThreads, BlockSort::shared_bytes(route.experts)},
+             task, choices, chunks);
   const RowGrid rows(route.tokens, task.hidden / kCount);
   gpu.launch(copy_kernel<In, Out, kCount>, rows.grid(), task, rows);
 }
 
 template <class In, class Out>
 void sort_and_copy(const Gpu& gpu, Workspace& workspace, const DispatchTask& task) {
-  if (!is_vector_aligned(task.input, task.hidden * sizeof(In))) return sort_and_copy<In, Out, 1>(gpu, workspace, task);
+  if (!is_vector_aligned(task.input, task.hidden * sizeof(In)))
+    return sort_and_copy<In, Out, 1>(gpu, workspace, task);
   sort_and_copy<In, Out, Vector<In>::kSize>(gpu, workspace, task);
 }
 
 }  // namespace
 
 void run(const DispatchTask& task, Workspace& workspace, Queue queue) {
+  check_row_length("H", task.hidden);
   run(task.route, workspace, queue);
   const Gpu gpu(queue);
   with_float_type(task.dtype, [&](auto element) {
     using In = decltype(element);
     using Bits = std::conditional_t<sizeof(In) == 2, uint16_t, uint32_t>;
     if (task.permuted_dtype == DType::kInt8) return sort_and_copy<In, int8_t>(gpu, workspace, task);
-    if (task.permuted_dtype == DType::kFloat8) return sort_and_copy<In, __nv_fp8_e4m3>(gpu, workspace, task);
+    if (task.permuted_dtype == DType::kFloat8)
+      return sort_and_copy<In, __nv_fp8_e4m3>(gpu, workspace, task);
     sort_and_copy<Bits, Bits>(gpu, workspace, task);
   });
 }

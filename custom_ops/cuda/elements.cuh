@@ -64,7 +64,8 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 
 // Starts a copy of 16 bytes, or of zeros where they do not exist. The libraries' wrappers pass a
 // size instead, which costs five more instructions each time.
-__device__ __forceinline__ void copy_vector_async(void* shared, const void* global, bool exists = true) {
+__device__ __forceinline__ void copy_vector_async(void* shared, const void* global,
+                                                  bool exists = true) {
   asm volatile(
       "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
           shared_address(shared)),

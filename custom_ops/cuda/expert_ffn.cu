@@ -30,7 +30,8 @@ struct RowCounts {
   // Called by a whole block.
   __device__ bool all_valid() const {
     bool valid = true;
-    for (int expert = threadIdx.x; expert < experts; expert += blockDim.x) valid &= is_valid(expert);
+    for (int expert = threadIdx.x; expert < experts; expert += blockDim.x)
+      valid &= is_valid(expert);
     return __syncthreads_and(valid);
   }
 
@@ -58,7 +59,8 @@ __global__ void __launch_bounds__(kSortThreads)
   }
   const uint32_t filler = valid ? 0 : kNanBits * 0x10001u;
   const int64_t vectors = result.pitch / kHalvesPerVector;
-  for (int64_t i = (valid ? counts.first_idle_row() : 0) * vectors + blockIdx.x * kSortThreads + threadIdx.x;
+  for (int64_t i = (valid ? counts.first_idle_row() : 0) * vectors + blockIdx.x * kSortThreads +
+                   threadIdx.x;
        i < counts.rows * vectors; i += gridDim.x * kSortThreads) {
     static_cast<uint4*>(result.data)[i] = {filler, filler, filler, filler};
   }
@@ -84,7 +86,8 @@ __global__ void expert_of_row_kernel(RowCounts counts, int* ids) {
   admit_next_kernel();
   await_inputs();
   const bool valid = counts.all_valid();
-  for (int row = (valid ? counts.first_idle_row() : 0) + threadIdx.x; row < counts.rows; row += blockDim.x) {
+  for (int row = (valid ? counts.first_idle_row() : 0) + threadIdx.x; row < counts.rows;
+       row += blockDim.x) {
     ids[row] = valid ? -1 : counts.experts;
   }
   for (int expert = threadIdx.x; valid && expert < counts.experts; expert += blockDim.x) {
@@ -100,22 +103,28 @@ void run(const FfnTask& task, Workspace& workspace, Queue queue) {
   const Gpu gpu(queue);
   const RowCounts counts(task);
   ExpertWeights weights = task.weights;
-  // Of padded rows, the host cannot tell how many are in use.
-  const Kernels kernels = choose_kernels(gpu, workspace, weights, {task.layout == RowLayout::kPadded ? 0 : task.rows, 1});
+  // Padded rows serve decoding, where most of them are unused.
+  const double mean = double(task.rows) / weights.experts;
+  const Workload workload{task.rows,
+                          task.layout == RowLayout::kPadded ? std::min(mean, 32.0) : mean, 1};
+  const Kernels kernels = choose_kernels(gpu, workspace, weights, workload);
   const auto plan = hopper::gemv::plan(gpu, kernels, weights, task.rows, 1);
   if (plan && task.layout != RowLayout::kPadded) {
     // Each row is a token with a single slot.
     int* ids = allocate<int>(workspace, task.rows);
     gpu.launch(expert_of_row_kernel, {1, kSortThreads}, counts, ids);
     const Choices choices{task.rows, 1, weights.experts, weights.experts, ids};
-    return hopper::gemv::run(gpu, workspace, kernels, *plan, {weights, choices, task.input, nullptr, nullptr, task.output});
+    return hopper::gemv::run(gpu, workspace, kernels, *plan,
+                             {weights, choices, task.input, nullptr, nullptr, task.output});
   }
 
   const int64_t hidden = task.weights.hidden();
   const bool in_place = is_vector_aligned(task.output, 2 * hidden);
-  const FfnPlan ffn(gpu, workspace, kernels, weights, {task.input, task.rows, nullptr}, task.rows, in_place ? task.output : nullptr);
+  const FfnPlan ffn(gpu, workspace, kernels, weights, {task.input, task.rows, nullptr}, workload,
+                    in_place ? task.output : nullptr);
   const int64_t fill_blocks = std::min<int64_t>(ceil_div(task.rows, 64), gpu.multiprocessors());
-  gpu.launch(schedule_kernel, {fill_blocks, kSortThreads}, counts, ffn.schedule(), ffn.tile_rows(), ffn.result());
+  gpu.launch(schedule_kernel, {fill_blocks, kSortThreads}, counts, ffn.schedule(), ffn.tile_rows(),
+             ffn.result());
   ffn.run();
   if (in_place) return;
   const Grid rows{std::min<int64_t>(task.rows, 16 * gpu.multiprocessors()), RowGrid::kThreads};

@@ -3,7 +3,6 @@
 
 #include <cuda_runtime.h>
 
-#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
@@ -11,19 +10,6 @@
 
 namespace moe::cuda {
 
-inline int knob(const char* name, int fallback) {  // KNOB
-  const char* text = std::getenv(name);            // KNOB
-  return text ? std::atoi(text) : fallback;        // KNOB
-}  // KNOB
-
-#ifdef MOE_TRACE  // KNOB
-static __constant__ unsigned long long* trace_buffer;  // KNOB
-extern "C" void moe_add_setter(void (*)(void*));  // KNOB
-static int trace_registered = (moe_add_setter([](void* p) { cudaMemcpyToSymbol(trace_buffer, &p, 8); }), 0);  // KNOB
-#define TRACE(id) if (threadIdx.x % 128 == 0 || (id) >= 48 && threadIdx.x % 32 == 0) { unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); if (trace_buffer && blockIdx.x < 1024) trace_buffer[(id) * 1024 + blockIdx.x] = t; }  // KNOB
-#else  // KNOB
-#define TRACE(id)  // KNOB
-#endif  // KNOB
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffu;
 
@@ -31,6 +17,11 @@ inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that the next call does not report it again
   fail<std::runtime_error>("CUDA error in fastdeploy_moe: ", cudaGetErrorString(status));
+}
+
+// Places inside a row are 32-bit, also as bytes.
+inline void check_row_length(const char* name, int64_t length) {
+  require(length <= 1 << 28, name, " must be at most 2^28 on a GPU, but is ", length);
 }
 
 template <class T>
@@ -96,8 +87,8 @@ class Gpu {
   void allow_all_shared_memory(Kernel kernel) const {
     cudaFuncAttributes kernel_attributes;
     check(cudaFuncGetAttributes(&kernel_attributes, kernel));
-    const int most = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) -
-                     int(kernel_attributes.sharedSizeBytes);
+    const int most =
+        attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - int(kernel_attributes.sharedSizeBytes);
     if (kernel_attributes.maxDynamicSharedSizeBytes == most) return;
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
   }
@@ -122,7 +113,8 @@ __device__ __forceinline__ void admit_next_kernel() {
 #endif
 }
 
-// Safe even before await_inputs(), and takes the misses in the L2 and the TLB off the critical path.
+// Safe even before await_inputs(), and takes the misses in the L2 and the TLB off the critical
+// path.
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

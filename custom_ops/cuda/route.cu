@@ -91,7 +91,8 @@ class Run {
       if (count_ == kCapacity && is_vector_aligned(row + first_, 0)) {
         Vector<float> vectors[kCapacity / 4];
         for_each([&](int i) {
-          if (i % 4 == 0) vectors[i / 4] = *reinterpret_cast<const Vector<float>*>(row + first_ + i);
+          if (i % 4 == 0)
+            vectors[i / 4] = *reinterpret_cast<const Vector<float>*>(row + first_ + i);
         });
         return for_each([&](int i) { use(i, vectors[i / 4].at[i % 4]); });
       }
@@ -107,7 +108,8 @@ class Run {
     float ranks[kInRegisters ? 1 : kMaxExperts / kWarp];
     for (int g = 0; g < groups_per_lane(); ++g) ranks[g] = rank_of_group(scores, g);
     for (int g = 0; g < groups_per_lane(); ++g) {
-      if (groups_ahead_of(ranks, g) >= kept_groups) for_each_of_group(g, [&](int i) { keys[i] = 0; });
+      if (groups_ahead_of(ranks, g) >= kept_groups)
+        for_each_of_group(g, [&](int i) { keys[i] = 0; });
     }
   }
 
@@ -204,7 +206,8 @@ __device__ Slots choose_top_k(const RouteTask& task, const Run<kCapacity>& run, 
     run.read(task.choice_scores + token * task.experts,
              [&](int i, float given) { scores[i] = clean_score(given); });
   } else if (task.bias) {
-    run.read(task.bias, [&](int i, float bias) { scores[i] = clean_score(score(scores[i]) + bias); });
+    run.read(task.bias,
+             [&](int i, float bias) { scores[i] = clean_score(score(scores[i]) + bias); });
   } else if (!task.ranks_by_logit()) {
     // No score is below that of -inf, and a group of two or more has two real ones.
     run.for_each([&](int i) { scores[i] = score(scores[i]); });
@@ -234,7 +237,8 @@ __device__ Slots choose_group_winners(const RouteTask& task, int64_t token) {
   for (int group = 0; group < task.top_k; ++group) {
     const float* logits = task.logits + token * task.experts + group * size;
     float largest = -INFINITY, sum = 0.0f;
-    for (int i = lane_index(); i < size; i += kWarp) largest = fmaxf(largest, clean_score(logits[i]));
+    for (int i = lane_index(); i < size; i += kWarp)
+      largest = fmaxf(largest, clean_score(logits[i]));
     largest = warp_max(largest);
     int winner = kNoExpert;
     for (int i = lane_index(); i < size; i += kWarp) {
@@ -278,11 +282,9 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarp) route_kernel(RouteTask 
   if (token >= task.tokens) return await_inputs();
   prefetch(task.logits + token * task.experts + min(lane_index() * kCapacity, task.experts - 1));
   await_inputs();
-  TRACE(1);
   write_slots(task, token,
               task.scoring == Scoring::kGroupSoftmax ? choose_group_winners(task, token)
                                                      : choose_top_k(task, run, token));
-  TRACE(2);
 }
 
 template <int kCapacity = 1>

@@ -12,8 +12,10 @@ __global__ void __launch_bounds__(kSortThreads) histogram_kernel(Choices choices
   clear_counters(counters, experts);
   await_inputs();
   admit_next_kernel();
-  const int64_t slots_each = int64_t{chunks.tokens_each} * choices.top_k, begin = blockIdx.x * slots_each;
-  for_each_slot(choices, begin, min(begin + slots_each, choices.slots()), [&](unsigned, int expert) { atomicAdd(counters + expert, 1); });
+  const int64_t slots_each = int64_t{chunks.tokens_each} * choices.top_k,
+                begin = blockIdx.x * slots_each;
+  for_each_slot(choices, begin, min(begin + slots_each, choices.slots()),
+                [&](unsigned, int expert) { atomicAdd(counters + expert, 1); });
   __syncthreads();
   for (int expert = threadIdx.x; expert < experts; expert += kSortThreads) {
     chunks.histograms[blockIdx.x * experts + expert] = counters[expert];
@@ -23,11 +25,16 @@ __global__ void __launch_bounds__(kSortThreads) histogram_kernel(Choices choices
 }  // namespace
 
 Chunks Chunks::cut(const Gpu& gpu, Workspace& workspace, const Choices& choices) {
-  const int tokens_each = std::max<int>(4 * kWarp / choices.top_k, ceil_div(choices.tokens, gpu.multiprocessors()));
+  // Every block reads every histogram, so more experts call for fewer chunks.
+  const bool recounts = choices.slots() <= kMostSlotsToRecount;
+  const int least_slots = std::max(4 * kWarp, recounts ? 0 : 2 * choices.local_experts);
+  const int tokens_each =
+      std::max<int>(least_slots / choices.top_k, ceil_div(choices.tokens, gpu.multiprocessors()));
   Chunks chunks{int(ceil_div(choices.tokens, tokens_each)), tokens_each, nullptr};
-  if (choices.slots() > kMostSlotsToRecount) {
+  if (!recounts) {
     chunks.histograms = allocate<int>(workspace, chunks.count * choices.local_experts);
-    gpu.launch(histogram_kernel, {chunks.count, kSortThreads, choices.local_experts * sizeof(int)}, choices, chunks);
+    gpu.launch(histogram_kernel, {chunks.count, kSortThreads, choices.local_experts * sizeof(int)},
+               choices, chunks);
   }
   return chunks;
 }

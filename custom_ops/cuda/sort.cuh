@@ -1,7 +1,8 @@
 // A stable counting sort of slots by expert: count, scan, place.
 //
-// Each block places the slots of one chunk of tokens. It needs each expert's count in earlier chunks
-// and in all of them: for a short batch it counts every slot itself, else it adds up histograms.
+// Each block places the slots of one chunk of tokens. It needs each expert's count in earlier
+// chunks and in all of them: for a short batch it counts every slot itself, else it adds up
+// histograms.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -17,7 +18,8 @@ struct Chunks {
   int tokens_each;
   int* histograms;  // [count,E], absent for a short batch
 
-  // At most a chunk for each multiprocessor. For a long batch, launches the count of the histograms.
+  // At most a chunk for each multiprocessor. For a long batch, launches the count of the
+  // histograms.
   static Chunks cut(const Gpu& gpu, Workspace& workspace, const Choices& choices);
 };
 
@@ -49,29 +51,35 @@ __device__ inline void clear_counters(int* counters, int count) {
 
 // Calls use(slot, expert) across the block for each slot that has an expert.
 template <class Id, class ExpertOf, class Use>
-__device__ __forceinline__ void for_each_slot(const Id* ids, unsigned begin, unsigned end, ExpertOf expert_of, Use use) {
+__device__ __forceinline__ void for_each_slot(const Id* ids, unsigned begin, unsigned end,
+                                              ExpertOf expert_of, Use use) {
   constexpr int kLoadsInFlight = 8;
 #pragma unroll 1
   for (unsigned first = begin + threadIdx.x; first < end; first += kLoadsInFlight * kSortThreads) {
     const int left = end - first;
     Id loaded[kLoadsInFlight];
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) loaded[i] = i * kSortThreads < left ? (ids + first)[i * kSortThreads] : -1;
+    for (int i = 0; i < kLoadsInFlight; ++i)
+      loaded[i] = i * kSortThreads < left ? (ids + first)[i * kSortThreads] : -1;
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (const int expert = expert_of(loaded[i]); expert >= 0) use(first + i * kSortThreads, expert);
+      if (const int expert = expert_of(loaded[i]); expert >= 0)
+        use(first + i * kSortThreads, expert);
     }
   }
 }
 
 // The usual case has a loop of its own: for a short batch, every instruction here is latency.
 template <class Use>
-__device__ __forceinline__ void for_each_slot(const Choices& choices, unsigned begin, unsigned end, Use use) {
+__device__ __forceinline__ void for_each_slot(const Choices& choices, unsigned begin, unsigned end,
+                                              Use use) {
   const auto checked = [&](int64_t id) { return choices.local_expert(id); };
   const auto* narrow = static_cast<const int32_t*>(choices.ids.data);
-  if (choices.ids.wide) return for_each_slot(static_cast<const int64_t*>(choices.ids.data), begin, end, checked, use);
+  if (choices.ids.wide)
+    return for_each_slot(static_cast<const int64_t*>(choices.ids.data), begin, end, checked, use);
   if (choices.expert_map) return for_each_slot(narrow, begin, end, checked, use);
-  for_each_slot(narrow, begin, end, [&](int id) { return id < choices.all_experts ? id : -1; }, use);
+  for_each_slot(
+      narrow, begin, end, [&](int id) { return id < choices.all_experts ? id : -1; }, use);
 }
 
 // One block's part. Its members are called by all threads, in the order in which they stand.
@@ -79,9 +87,14 @@ class BlockSort {
  public:
   static size_t shared_bytes(int experts) { return 3 * experts * sizeof(int); }
 
-  // May come before await_inputs(). A chunk past the last has no slots, but still learns the totals.
+  // May come before await_inputs(). A chunk past the last has no slots, but still learns the
+  // totals.
   __device__ BlockSort(const Choices& choices, const Chunks& chunks, int chunk)
-      : choices_(choices), chunks_(chunks), chunk_(chunk), my_token_(threadIdx.x / choices.top_k), tokens_each_round_(kSortThreads / choices.top_k) {
+      : choices_(choices),
+        chunks_(chunks),
+        chunk_(chunk),
+        my_token_(threadIdx.x / choices.top_k),
+        tokens_each_round_(kSortThreads / choices.top_k) {
     extern __shared__ int counters[];
     next_row_ = counters;
     count_ = counters + choices.local_experts;
@@ -101,8 +114,9 @@ class BlockSort {
       add_histograms(before, after);
     } else {
       const unsigned first_slot = first_token_ * choices_.top_k;
-      for_each_slot(choices_, 0, choices_.slots(),
-                    [&](unsigned slot, int expert) { atomicAdd((slot < first_slot ? before : after) + expert, 1); });
+      for_each_slot(choices_, 0, choices_.slots(), [&](unsigned slot, int expert) {
+        atomicAdd((slot < first_slot ? before : after) + expert, 1);
+      });
     }
     first_round_ = {first_expert, __match_any_sync(kAllLanes, first_expert)};
     __syncthreads();
@@ -145,11 +159,13 @@ class BlockSort {
       int row = 0;
 #pragma unroll 1
       for (int turn = 0; turn < tokens * top_k; turn += kWarp) {
-        if (threadIdx.x == turn + leader && expert >= 0) row = atomicAdd(next_row_ + expert, __popc(peers));
+        if (threadIdx.x == turn + leader && expert >= 0)
+          row = atomicAdd(next_row_ + expert, __popc(peers));
         __syncthreads();
       }
       row = __shfl_sync(kAllLanes, row, leader) + __popc(peers & ((1u << lane_index()) - 1));
-      if (my_token_ < tokens) use(Placed{first + my_token_, int(threadIdx.x - my_token_ * top_k), expert, row});
+      if (my_token_ < tokens)
+        use(Placed{first + my_token_, int(threadIdx.x - my_token_ * top_k), expert, row});
       expert = next_expert;
       if (first + tokens < end_token_) peers = __match_any_sync(kAllLanes, expert);
     }
@@ -172,12 +188,16 @@ class BlockSort {
       int earlier = 0, all = 0;
 #pragma unroll 1
       for (int first = i / experts; first < chunks_.count; first += kLoadsInFlight * teams) {
+        int counts[kLoadsInFlight];
 #pragma unroll
         for (int j = 0; j < kLoadsInFlight; ++j) {
-          const int chunk = first + j * teams;
-          const int count = chunk < chunks_.count ? chunks_.histograms[chunk * experts + expert] : 0;
-          all += count;
-          if (chunk < chunk_) earlier += count;
+          counts[j] =
+              chunks_.histograms[min(first + j * teams, chunks_.count - 1) * experts + expert];
+        }
+#pragma unroll
+        for (int j = 0; j < kLoadsInFlight; ++j) {
+          all += first + j * teams < chunks_.count ? counts[j] : 0;
+          earlier += first + j * teams < min(chunk_, chunks_.count) ? counts[j] : 0;
         }
       }
       atomicAdd(before + expert, earlier);

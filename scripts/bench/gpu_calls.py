@@ -13,9 +13,11 @@ def route(batch: Batch) -> Any:
     return moe.moe_route(batch.logits, batch.top_k, renormalize=True)
 
 
-def fused_layer(batch: Batch) -> torch.Tensor:
+def fused_layer(batch: Batch, **options: Any) -> torch.Tensor:
     weights = batch.weights
-    return moe.moe_experts(batch.x, *route(batch), weights.up_gate, weights.down, **weights.options())
+    return moe.moe_experts(
+        batch.x, *route(batch), weights.up_gate, weights.down, **weights.options(), **options
+    )
 
 
 def dispatch(batch: Batch) -> tuple[torch.Tensor, ...]:

@@ -1,5 +1,6 @@
-"""The usual way to run the layer on PyTorch: sort and copy, torch._grouped_mm twice, gather and sum."""
+"""The usual layer on PyTorch: sort and copy, torch._grouped_mm twice, gather and sum."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,14 @@ BLOCK = 1024
 
 
 @triton.jit
-def _softmax_top_k(logits: tl.tensor, ids: tl.tensor, weights: tl.tensor, experts: tl.tensor, top_k: tl.tensor, WIDTH: tl.constexpr) -> None:
+def _softmax_top_k(
+    logits: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    experts: tl.tensor,
+    top_k: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
     token = tl.program_id(0)
     expert = tl.arange(0, WIDTH)
     scores = tl.load(logits + token * experts + expert, expert < experts, -float("inf"))
@@ -26,9 +34,20 @@ def _softmax_top_k(logits: tl.tensor, ids: tl.tensor, weights: tl.tensor, expert
 
 
 @triton.jit
-def _copy_row(x: tl.tensor, slot_of_row: tl.tensor, rows: tl.tensor, row_of_slot: tl.tensor, hidden: tl.tensor, top_k: tl.tensor, BLOCK: tl.constexpr) -> None:
+def copy_row(
+    x: tl.tensor,
+    slot_of_row: tl.tensor,
+    places: tl.tensor,
+    rows: tl.tensor,
+    row_of_slot: tl.tensor,
+    hidden: tl.tensor,
+    top_k: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slot_of_row + row)
+    if places is not None:
+        row = tl.load(places + row)
     tl.store(row_of_slot + slot, row)
     for first in range(0, hidden, BLOCK):
         column = first + tl.arange(0, BLOCK)
@@ -46,7 +65,15 @@ def _swiglu(both: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constex
 
 
 @triton.jit
-def _gather_and_sum(rows: tl.tensor, weights: tl.tensor, row_of_slot: tl.tensor, out: tl.tensor, hidden: tl.tensor, TOP_K: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _gather_and_sum(
+    rows: tl.tensor,
+    weights: tl.tensor,
+    row_of_slot: tl.tensor,
+    out: tl.tensor,
+    hidden: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
@@ -66,29 +93,32 @@ class Dispatched(NamedTuple):
     weights: torch.Tensor
 
 
-def route(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+@cache
+def _expert_numbers(experts: int) -> torch.Tensor:
+    return torch.arange(experts, dtype=torch.int16, device="cuda")
+
+
+def sort_slots(batch: Batch) -> tuple[torch.Tensor, ...]:
+    """Returns each row's expert and slot, the prefix sums, and the slots' weights."""
     tokens, experts = batch.logits.shape
     weights = batch.logits.new_empty(tokens, batch.top_k)
     ids = torch.empty_like(weights, dtype=torch.int16)  # short keys halve the sort's passes
     width = triton.next_power_of_2(experts)
     _softmax_top_k[(tokens,)](batch.logits, ids, weights, experts, batch.top_k, width, num_warps=1)
-    return ids, weights
-
-
-_expert_numbers: dict[int, torch.Tensor] = {}
+    sorted_ids, slot_of_row = ids.flatten().sort(stable=True)
+    sums = torch.searchsorted(sorted_ids, _expert_numbers(experts), right=True, out_int32=True)
+    return sorted_ids, slot_of_row, sums, weights
 
 
 def sorted_dispatch(batch: Batch) -> Dispatched:
-    """FastDeploy's four steps: softmax with top-k, a sort, a block for each row, a binary search."""
-    ids, weights = route(batch)
-    sorted_ids, slot_of_row = ids.flatten().sort(stable=True)
-    hidden, experts = batch.x.shape[1], batch.logits.shape[1]
-    rows = batch.x.new_empty(ids.numel(), hidden)
-    row_of_slot = torch.empty_like(ids, dtype=torch.int32)
-    _copy_row[(len(rows),)](batch.x, slot_of_row, rows, row_of_slot, hidden, batch.top_k, BLOCK)
-    if experts not in _expert_numbers:
-        _expert_numbers[experts] = torch.arange(experts, dtype=ids.dtype, device="cuda")
-    sums = torch.searchsorted(sorted_ids, _expert_numbers[experts], right=True, out_int32=True)
+    """FastDeploy's four steps: softmax with top-k, a sort, a binary search, a block a row."""
+    _, slot_of_row, sums, weights = sort_slots(batch)
+    hidden = batch.x.shape[1]
+    rows = batch.x.new_empty(len(slot_of_row), hidden)
+    row_of_slot = torch.empty_like(weights, dtype=torch.int32)
+    copy_row[(len(rows),)](
+        batch.x, slot_of_row, None, rows, row_of_slot, hidden, batch.top_k, BLOCK
+    )
     return Dispatched(rows, sums, row_of_slot, weights)
 
 
@@ -96,7 +126,9 @@ def swiglu(both: torch.Tensor) -> torch.Tensor:
     width = both.shape[1] // 2
     out = both.new_empty(len(both), width)
     block = min(BLOCK, triton.next_power_of_2(width))
-    _swiglu[(len(both), triton.cdiv(width, block))](both, out, width, block, num_warps=max(1, block // 256))
+    _swiglu[(len(both), triton.cdiv(width, block))](
+        both, out, width, block, num_warps=max(1, block // 256)
+    )
     return out
 
 
@@ -104,7 +136,9 @@ def plain_reduce(dispatched: Dispatched) -> torch.Tensor:
     rows, _, row_of_slot, weights = dispatched
     (tokens, top_k), hidden = weights.shape, rows.shape[1]
     out = rows.new_empty(tokens, hidden)
-    _gather_and_sum[(tokens, triton.cdiv(hidden, BLOCK))](rows, weights, row_of_slot, out, hidden, top_k, BLOCK)
+    _gather_and_sum[(tokens, triton.cdiv(hidden, BLOCK))](
+        rows, weights, row_of_slot, out, hidden, top_k, BLOCK
+    )
     return out
 
 

@@ -50,7 +50,9 @@ class Batch:
 def random_layers(shape: LayerShape, make: Callable[[LayerShape], Weights]) -> list[Weights]:
     """Enough layers that no call finds its weights in the cache."""
     first = make(shape)
-    copies = min(MOST_CALLS, -(-WEIGHT_BYTES_TO_ROTATE // (first.up_gate.nbytes + first.down.nbytes)))
+    copies = min(
+        MOST_CALLS, -(-WEIGHT_BYTES_TO_ROTATE // (first.up_gate.nbytes + first.down.nbytes))
+    )
     return [first, *(make(shape) for _ in range(copies - 1))]
 
 
@@ -100,7 +102,9 @@ class Expected:
         logits, ids = batch.logits[self.tokens].topk(batch.top_k)
         x = batch.x[self.tokens].float()
         self.rows = torch.zeros_like(x)
-        for token, (experts, weights) in enumerate(zip(ids.tolist(), logits.softmax(1), strict=True)):
+        for token, (experts, weights) in enumerate(
+            zip(ids.tolist(), logits.softmax(1), strict=True)
+        ):
             for expert, weight in zip(experts, weights, strict=True):
                 up_gate, down = batch.weights.of_expert(expert)
                 gate, up = (x[token] @ up_gate).chunk(2)

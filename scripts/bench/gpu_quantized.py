@@ -18,13 +18,17 @@ FORMATS = {
 }
 
 
-def _random_matrices(method: str, group: int, experts: int, inputs: int, outputs: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _random_matrices(
+    method: str, group: int, experts: int, inputs: int, outputs: int
+) -> tuple[torch.Tensor, torch.Tensor]:
     if method == "block_wise_fp8":
         values = torch.randn(experts, outputs, inputs, dtype=torch.bfloat16, device="cuda")
         blocks = torch.rand(experts, -(-outputs // group), -(-inputs // group), device="cuda")
         return values.to(torch.float8_e4m3fn), (blocks + 0.5) * inputs**-0.5
     per_byte, spread = (2, 4.6) if method == "weight_only_int4" else (1, 74.0)
-    stored = torch.randint(-128, 128, (experts, outputs // per_byte, inputs), dtype=torch.int8, device="cuda")
+    stored = torch.randint(
+        -128, 128, (experts, outputs // per_byte, inputs), dtype=torch.int8, device="cuda"
+    )
     groups = [-(-inputs // group)] if group > 0 else []
     scales = torch.rand(experts, *groups, outputs, device="cuda") + 0.5
     return stored, (scales * inputs**-0.5 / spread).bfloat16()
@@ -57,7 +61,9 @@ class QuantizedWeights(Weights):
     @staticmethod
     def random_of(name: str, shape: LayerShape) -> QuantizedWeights:
         method, group = FORMATS[name]
-        up_gate, up_gate_scale = _random_matrices(method, group, shape.experts, shape.hidden, 2 * shape.width)
+        up_gate, up_gate_scale = _random_matrices(
+            method, group, shape.experts, shape.hidden, 2 * shape.width
+        )
         down, down_scale = _random_matrices(method, group, shape.experts, shape.width, shape.hidden)
         return QuantizedWeights(up_gate, down, up_gate_scale, down_scale, method, group)
 

@@ -18,3 +18,8 @@ SHAPES = {
     "ernie_300b_tp8": LayerShape(8192, 448, 64, 8),
     "mixtral": LayerShape(4096, 14336, 8, 2),
 }
+
+
+def parse_shape(text: str) -> LayerShape:
+    """A name from SHAPES, or H,I,E,k."""
+    return SHAPES.get(text) or LayerShape(*map(int, text.split(",")))

@@ -46,6 +46,29 @@ def test_fp8_takes_any_size(matrix_backend, tokens, hidden, width):
     verify(matrix_backend, "moe_experts", problem.arguments("moe_experts"))
 
 
+LONG_FP8_PROBLEMS = [
+    Problem(200, 1024, 512, experts=5, top_k=4, biases=True, skew=1),
+    Problem(100, 1040, 704, experts=4, top_k=3, dtype=FP16, activation="swigluoai"),
+    Problem(70, 1024, 2112, experts=4, top_k=4),
+]
+
+
+@pytest.mark.parametrize("problem", LONG_FP8_PROBLEMS, ids=str)
+def test_long_fp8_batches(matrix_backend, problem):
+    arguments = problem.but(quant_method="block_wise_fp8").arguments("moe_experts")
+    x = arguments["x"]
+    x[0] *= 0
+    x[1, :128] *= 2.0**-12
+    x[2, 5] = np.nan
+    arguments["topk_idx"][3] = -1
+    verify(matrix_backend, "moe_experts", arguments)
+
+
+def test_a_long_fp8_batch_through_the_ffn(matrix_backend):
+    problem = Problem(hidden=1024, width=2048, counts=(150, 0, 50), quant_method="block_wise_fp8")
+    verify(matrix_backend, "moe_expert_ffn", problem.arguments("moe_expert_ffn"))
+
+
 @pytest.mark.parametrize("tokens", [4, 600])
 def test_fp8_with_rows_of_very_different_sizes(matrix_backend, tokens):
     arguments = Problem(tokens, 256, 128, quant_method="block_wise_fp8").arguments("moe_experts")

@@ -45,8 +45,12 @@ def is_unwritten(array):
 
 
 def tolerance_of(backend, arguments):
-    fp8 = backend.on_gpu and arguments.get("quant_method") == "block_wise_fp8"
-    return TOLERANCE_FP8_ACTIVATIONS if fp8 else None
+    """Only long batches of wide rows may be given FP8 activations."""
+    if not backend.on_gpu or arguments.get("quant_method") != "block_wise_fp8":
+        return None
+    rows = next(iter(arguments.values()))
+    is_long = rows.shape[-1] >= 1024 and rows.size // rows.shape[-1] >= 64
+    return TOLERANCE_FP8_ACTIVATIONS if is_long else None
 
 
 def _check_route(outputs, **arguments):

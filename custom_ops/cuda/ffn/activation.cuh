@@ -13,7 +13,9 @@ __device__ __forceinline__ float times_sigmoid(float x, float z) {
   return x * reciprocal;
 }
 
-__device__ __forceinline__ float swiglu(float gate, float up) { return times_sigmoid(gate, gate) * up; }
+__device__ __forceinline__ float swiglu(float gate, float up) {
+  return times_sigmoid(gate, gate) * up;
+}
 
 __device__ __forceinline__ float swiglu_oai(float gate, float up) {
   gate = gate > kSwigluOaiLimit ? kSwigluOaiLimit : gate;

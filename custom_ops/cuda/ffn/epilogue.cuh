@@ -12,7 +12,8 @@ using Sums = float[kStrips][kRows / 2];
 
 // Called before the main loop, so that the epilogue does not wait for DRAM.
 template <class Format>
-__device__ __forceinline__ void prefetch_scale_and_bias(const Product& product, int expert, int panel) {
+__device__ __forceinline__ void prefetch_scale_and_bias(const Product& product, int expert,
+                                                        int panel) {
   const Projection& weights = product.weights;
   const bool scaled = Format::has_column_scales(weights);
   if (!scaled && !weights.bias) return;
@@ -51,11 +52,14 @@ struct Output {
   static constexpr bool kIsActivation = kEpilogue != Epilogue::kLinear;
   static constexpr int kBoxes = kIsActivation ? 1 : kStrips;
 
-  static __device__ int box_column(int panel, int box) { return (panel * kBoxes + box) * kStripColumns; }
+  static __device__ int box_column(int panel, int box) {
+    return (panel * kBoxes + box) * kStripColumns;
+  }
 
   // Which eighth of the box's columns this warp's piece covers.
   static __device__ int vector_of(int piece) {
-    return kEpilogue == Epilogue::kSwigluOai ? 4 * piece + warp_of_panel() : 2 * warp_of_panel() + piece;
+    return kEpilogue == Epilogue::kSwigluOai ? 4 * piece + warp_of_panel()
+                                             : 2 * warp_of_panel() + piece;
   }
 
   template <class T, int kCount>
@@ -75,13 +79,16 @@ struct Output {
   }
 
  private:
-  // The warp's 16 columns alternate gate and up. Two exchanges bring output c to the lanes of column c.
+  // The warp's 16 columns alternate gate and up. Two exchanges bring output c to the lanes of
+  // column c.
   static __device__ float from_interleaved(float low_half, float high_half) {
     const int lane = lane_index();
     const bool holds_up = lane / 4 % 2, wants_high = lane >= 16;
     const int gate_lane = lane / 4 % 4 * 8 + lane % 4, up_lane = gate_lane + 4;
-    const float a = __shfl_sync(kAllLanes, holds_up ? high_half : low_half, wants_high ? up_lane : gate_lane);
-    const float b = __shfl_sync(kAllLanes, holds_up ? low_half : high_half, wants_high ? gate_lane : up_lane);
+    const float a =
+        __shfl_sync(kAllLanes, holds_up ? high_half : low_half, wants_high ? up_lane : gate_lane);
+    const float b =
+        __shfl_sync(kAllLanes, holds_up ? low_half : high_half, wants_high ? gate_lane : up_lane);
     return wants_high ? swiglu_oai(b, a) : swiglu_oai(a, b);
   }
 };

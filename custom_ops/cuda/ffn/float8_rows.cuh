@@ -13,7 +13,8 @@ inline constexpr int kLanesPerFloat8Block = kFloat8Block / kVectorBytes;
 template <class Combine>
 __device__ __forceinline__ float across_float8_block(float value, Combine combine) {
 #pragma unroll
-  for (int step = 1; step < kLanesPerFloat8Block; step *= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
+  for (int step = 1; step < kLanesPerFloat8Block; step *= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
   return value;
 }
 
@@ -24,7 +25,8 @@ __device__ __forceinline__ float best_shrinkage(const float2 (&values)[8], float
   float best = 1.0f, least_error = INFINITY;
   __half2 scaled[8];
 #pragma unroll
-  for (int i = 0; i < 8; ++i) scaled[i] = __floats2half2_rn(values[i].x * factor, values[i].y * factor);
+  for (int i = 0; i < 8; ++i)
+    scaled[i] = __floats2half2_rn(values[i].x * factor, values[i].y * factor);
 #pragma unroll
   for (int candidate = 0; candidate < kCandidates; ++candidate) {
     const float shrinkage = 1.0f - 0.5f * candidate / kCandidates;
@@ -36,7 +38,9 @@ __device__ __forceinline__ float best_shrinkage(const float2 (&values)[8], float
       const __half2 error = __hsub2(bit_cast<__half2>(three_bits), exact);
       squares = __hfma2(error, error, squares);
     }
-    const float error = across_float8_block(float(squares.x + squares.y), [](float a, float b) { return a + b; }) * (1.0f / (shrinkage * shrinkage));
+    const float error =
+        across_float8_block(float(squares.x + squares.y), [](float a, float b) { return a + b; }) *
+        (1.0f / (shrinkage * shrinkage));
     if (error < least_error) least_error = error, best = shrinkage;
   }
   return best;
@@ -51,20 +55,23 @@ __device__ __forceinline__ void unpack(const uint4 (&vectors)[2], float2 (&value
   }
 }
 
-// Called by whole warps. Writes this lane's part of a block of row `row`, if it `exists`, and leaves
-// in `values` what the rounding lost.
+// Called by whole warps. Writes this lane's part of a block of row `row`, if it `exists`, and
+// leaves in `values` what the rounding lost.
 template <int kCandidates>
-__device__ __forceinline__ void store_as_float8(float2 (&values)[8], const Rows& to, int64_t row, int block, bool exists) {
+__device__ __forceinline__ void store_as_float8(float2 (&values)[8], const Rows& to, int64_t row,
+                                                int block, bool exists) {
   float largest = 1e-30f;
   for (const float2 pair : values) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
-  float factor = __fdividef(kFloat8Max, across_float8_block(largest, [](float a, float b) { return fmaxf(a, b); }));
+  float factor = __fdividef(
+      kFloat8Max, across_float8_block(largest, [](float a, float b) { return fmaxf(a, b); }));
   if constexpr (kCandidates > 1) factor *= best_shrinkage<kCandidates>(values, factor);
 
   const float scale = __fdividef(1.0f, factor);
   Vector<__nv_fp8x2_storage_t> bytes;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    bytes.at[i] = __nv_cvt_float2_to_fp8x2({values[i].x * factor, values[i].y * factor}, __NV_SATFINITE, __NV_E4M3);
+    bytes.at[i] = __nv_cvt_float2_to_fp8x2({values[i].x * factor, values[i].y * factor},
+                                           __NV_SATFINITE, __NV_E4M3);
     const float2 kept = __half22float2(__nv_cvt_fp8x2_to_halfraw2(bytes.at[i], __NV_E4M3));
     values[i] = {values[i].x - kept.x * scale, values[i].y - kept.y * scale};
   }

@@ -25,8 +25,10 @@ struct Strip {
 };
 
 template <class Format>
-__device__ __forceinline__ Strip strip_of(const Product& product, int expert, int panel, int strip, int block) {
-  return {product.weights, expert, product.strip_column(panel, strip), block, !Format::has_column_scales(product.weights)};
+__device__ __forceinline__ Strip strip_of(const Product& product, int expert, int panel, int strip,
+                                          int block) {
+  return {product.weights, expert, product.strip_column(panel, strip), block,
+          !Format::has_column_scales(product.weights)};
 }
 
 template <class Format>
@@ -89,7 +91,8 @@ struct Boxed {
     const ByteMatrix matrix = Format::matrix(strip.weights);
     const BoxOrigin origin = Format::origin(strip.column, strip.block);
     const char* base = static_cast<const char*>(strip.weights.weight);
-    const char* box = base + (strip.expert * matrix.rows + origin.row) * matrix.row_bytes + origin.byte;
+    const char* box =
+        base + (strip.expert * matrix.rows + origin.row) * matrix.row_bytes + origin.byte;
     for_each_vector<kRows, kRowBytes / kVectorBytes, kThreads>([&](int row, int vector) {
       const int byte = vector * kVectorBytes;
       const bool inside = origin.row + row < matrix.rows && origin.byte + byte < matrix.row_bytes;
@@ -118,7 +121,8 @@ struct Unaligned {
   };
 
   static __device__ Source locate(const Strip& strip, ByteMatrix matrix, BoxOrigin origin) {
-    const int64_t offset = (strip.expert * matrix.rows + origin.row) * matrix.row_bytes + origin.byte;
+    const int64_t offset =
+        (strip.expert * matrix.rows + origin.row) * matrix.row_bytes + origin.byte;
     return {reinterpret_cast<uintptr_t>(strip.weights.weight) + offset, matrix.row_bytes,
             int(matrix.rows) - origin.row, int(matrix.row_bytes) - origin.byte};
   }
@@ -146,7 +150,9 @@ struct Plain : Boxed<Plain<T>, kBlockDepth, kSwizzleBytes>, Unscaled {
   using Element = T;
 
   static MOE_INLINE ByteMatrix matrix(const Projection& p) { return {p.inputs, 2 * p.outputs}; }
-  static __device__ BoxOrigin origin(int column, int block) { return {block * kBlockDepth, 2 * column}; }
+  static __device__ BoxOrigin origin(int column, int block) {
+    return {block * kBlockDepth, 2 * column};
+  }
 
   static __device__ void load(const char* from, const char*, const Strip&, Fragments& to) {
     const int lane = lane_index();
@@ -165,7 +171,8 @@ struct PlainUnaligned : Unaligned<kSwizzleBytes>, Unscaled {
   using Element = T;
 
   static __device__ Source source(const Strip& strip) {
-    return locate(strip, Plain<T>::matrix(strip.weights), Plain<T>::origin(strip.column, strip.block));
+    return locate(strip, Plain<T>::matrix(strip.weights),
+                  Plain<T>::origin(strip.column, strip.block));
   }
 
   template <int kThreads>

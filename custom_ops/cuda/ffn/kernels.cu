@@ -1,3 +1,5 @@
+#include <cstdlib>
+
 #include "core/checks.h"
 #include "cuda/ffn/kernels.cuh"
 #include "cuda/ffn/quantized_formats.cuh"
@@ -10,7 +12,8 @@ bool uses_hopper(const Gpu& gpu) {
   const char* forced = std::getenv(kVariable);
   if (!forced || !*forced) return gpu.is_hopper();
   const bool hopper = parse_mode<bool>(kVariable, forced, {{"hopper", true}, {"portable", false}});
-  require(!hopper || gpu.is_hopper(), kVariable, " must be 'portable' on this GPU, but is 'hopper'");
+  require(!hopper || gpu.is_hopper(), kVariable,
+          " must be 'portable' on this GPU, but is 'hopper'");
   return hopper;
 }
 
@@ -22,13 +25,16 @@ Kernels portable_kernels() {
 template <class Format>
 Kernels kernels_of(bool hopper) {
   if (!hopper) return portable_kernels<Format>();
-  return {hopper::Ffn<Format>::tile_rows, hopper::Ffn<Format>::launch, hopper::Gemv<Format>::launch};
+  return {hopper::Ffn<Format>::tile_rows, hopper::Ffn<Format>::launch,
+          hopper::Gemv<Format>::launch};
 }
 
+constexpr int kMostRowsPerExpertToPack = 48;
+
 template <class Format>
-Kernels quantized_kernels(const ExpertWeights& weights, Workload workload, bool hopper) {
+Kernels quantized_kernels(Workload workload, bool hopper) {
   Kernels kernels = kernels_of<Format>(hopper);
-  if (hopper && workload.rows <= int64_t{knob("FEW", 40)} * weights.experts) {
+  if (hopper && workload.rows_per_expert <= kMostRowsPerExpertToPack) {
     kernels.tile_rows = hopper::Ffn<FewRows<Format>>::tile_rows;
     kernels.ffn = hopper::Ffn<FewRows<Format>>::launch;
   }
@@ -39,9 +45,10 @@ Kernels quantized_kernels(const ExpertWeights& weights, Workload workload, bool 
 // 4.1%. The worst rows lose more, unless they average over many features. To keep those within 5%,
 // narrow experts get a second FP8 term for their activations, and the narrowest stay in 16 bits.
 int float8_terms(const ExpertWeights& weights, Workload workload) {
-  constexpr int kLeastRowsPerExpert = 64, kLeastHidden = 512, kFeaturesForTwoTerms = 768, kFeaturesForOne = 4096;
+  constexpr int kLeastRowsPerExpert = 64, kLeastHidden = 1024, kFeaturesForTwoTerms = 2048,
+                kFeaturesForOne = 8192;
   const int64_t features = workload.top_k * weights.width();
-  if (workload.rows < int64_t{knob("F8ROWS", kLeastRowsPerExpert)} * weights.experts || weights.hidden() < kLeastHidden ||
+  if (workload.rows_per_expert < kLeastRowsPerExpert || weights.hidden() < kLeastHidden ||
       features < kFeaturesForTwoTerms || weights.width() % kStripColumns != 0) {
     return 0;
   }
@@ -56,15 +63,16 @@ Kernels kernels_for(const ExpertWeights& weights, Workload workload, bool hopper
   };
   switch (weights.format) {
     case WeightFormat::kInt8:
-      return quantized_kernels<Integer<T, 8>>(weights, workload, hopper);
+      return quantized_kernels<Integer<T, 8>>(workload, hopper);
     case WeightFormat::kInt4:
-      return quantized_kernels<Integer<T, 4>>(weights, workload, hopper);
+      return quantized_kernels<Integer<T, 4>>(workload, hopper);
     case WeightFormat::kFloat8:
       if (!aligned(1)) return portable_kernels<Float8Unaligned<T>>();
       if (const int terms = float8_terms(weights, workload); terms && hopper) {
-        return {hopper::Ffn<Float8Direct<T>>::tile_rows, hopper::Ffn<Float8Direct<T>>::launch, nullptr, terms};
+        return {hopper::Ffn<Float8Direct<T>>::tile_rows, hopper::Ffn<Float8Direct<T>>::launch,
+                nullptr, terms};
       }
-      return quantized_kernels<Float8<T>>(weights, workload, hopper);
+      return quantized_kernels<Float8<T>>(workload, hopper);
     default:
       return aligned(2) ? kernels_of<Plain<T>>(hopper) : kernels_of<PlainUnaligned<T>>(hopper);
   }
@@ -88,13 +96,20 @@ void align_integer_weights(const Gpu& gpu, Workspace& workspace, ExpertWeights& 
 
 }  // namespace
 
-Kernels choose_kernels(const Gpu& gpu, Workspace& workspace, ExpertWeights& weights, Workload workload) {
+Kernels choose_kernels(const Gpu& gpu, Workspace& workspace, ExpertWeights& weights,
+                       Workload workload) {
+  check_row_length("H", weights.hidden());
+  check_row_length("I", weights.width());
   if (weights.format == WeightFormat::kInt8 || weights.format == WeightFormat::kInt4) {
     align_integer_weights(gpu, workspace, weights);
   }
-  return with_half_type(weights.dtype, [&](auto element) { return kernels_for<decltype(element)>(weights, workload, uses_hopper(gpu)); });
+  return with_half_type(weights.dtype, [&](auto element) {
+    return kernels_for<decltype(element)>(weights, workload, uses_hopper(gpu));
+  });
 }
 
-const char* path_name(int device) { return uses_hopper(Gpu({device, nullptr})) ? "hopper" : "portable"; }
+const char* path_name(int device) {
+  return uses_hopper(Gpu({device, nullptr})) ? "hopper" : "portable";
+}
 
 }  // namespace moe::cuda

@@ -13,12 +13,13 @@ struct Plan;
 
 template <class Format>
 struct Gemv {
-  static void launch(const Gpu& gpu, const ExpertsTask& task, const gemv::Plan& plan, float* partial_sums);
+  static void launch(const Gpu& gpu, const ExpertsTask& task, const gemv::Plan& plan,
+                     float* partial_sums);
 };
 
 template <class Format>
 struct Ffn {
-  static int tile_rows(int64_t rows, int experts);
+  static int tile_rows(Workload workload);
   static void launch(const Gpu& gpu, const FfnProblem& problem);
 };
 }  // namespace hopper
@@ -26,27 +27,22 @@ struct Ffn {
 namespace portable {
 template <class Format>
 struct Ffn {
-  static int tile_rows(int64_t rows, int experts);
+  static int tile_rows(Workload workload);
   static void launch(const Gpu& gpu, const FfnProblem& problem);
 };
 }  // namespace portable
 
 struct Kernels {
-  int (*tile_rows)(int64_t rows, int experts);
+  int (*tile_rows)(Workload);
   void (*ffn)(const Gpu&, const FfnProblem&);
   void (*gemv)(const Gpu&, const ExpertsTask&, const hopper::gemv::Plan&, float*);  // may be absent
   // If not zero, the kernel takes FP8 tokens, and this many FP8 terms make up each activation.
   int float8_terms = 0;
 };
 
-// `rows` go through the experts, and `top_k` of them add up to each output.
-struct Workload {
-  int64_t rows;
-  int top_k;
-};
-
 // The kernels for this GPU and these weights, which may be pointed at an aligned copy.
 // FASTDEPLOY_MOE_CUDA_PATH can insist on the Hopper kernels or on the portable ones.
-Kernels choose_kernels(const Gpu& gpu, Workspace& workspace, ExpertWeights& weights, Workload workload);
+Kernels choose_kernels(const Gpu& gpu, Workspace& workspace, ExpertWeights& weights,
+                       Workload workload);
 
 }  // namespace moe::cuda

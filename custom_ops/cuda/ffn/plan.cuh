@@ -5,7 +5,8 @@
 
 namespace moe::cuda {
 
-// Row r of the result is computed from row source_rows[r] of these, or from row r if there are none.
+// Row r of the result is computed from row source_rows[r] of these, or from row r if there are
+// none.
 struct FfnInput {
   const void* data;
   int64_t rows;
@@ -14,10 +15,10 @@ struct FfnInput {
 
 class FfnPlan {
  public:
-  // The result has `rows` rows. It goes to `output`, whose rows must be aligned, or else to scratch.
+  // The result goes to `output`, whose rows must be aligned, or else to scratch.
   // If the kernel cannot read the input as it is, this launches its conversion.
-  FfnPlan(const Gpu& gpu, Workspace& workspace, const Kernels& kernels, const ExpertWeights& weights,
-          const FfnInput& input, int64_t rows, void* output);
+  FfnPlan(const Gpu& gpu, Workspace& workspace, const Kernels& kernels,
+          const ExpertWeights& weights, const FfnInput& input, Workload workload, void* output);
 
   // To be filled by write_schedule before run().
   Schedule* schedule() const { return problem_.schedule; }

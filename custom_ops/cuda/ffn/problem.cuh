@@ -39,8 +39,8 @@ struct alignas(16) Schedule {
 // 16-bit rows that start on 16-byte boundaries. Those read by cp.async are padded with zeros.
 struct Rows {
   void* data;
-  int64_t pitch;  // in elements
-  float* scales;  // if given, each element is two FP8 values, and these are [rows, blocks]
+  int64_t pitch;        // in elements
+  float* scales;        // if given, each element is two FP8 values, and these are [rows, blocks]
   bool has_remainders;  // each FP8 block is followed by another, of what rounding left over
 
   MOE_INLINE int float8_blocks() const { return pitch / (kFloat8Block / 2); }
@@ -65,25 +65,37 @@ struct Product {
 
   MOE_INLINE int input_columns() const { return input.scales ? input.pitch : weights.inputs; }
   MOE_INLINE int blocks() const { return ceil_div(input_columns(), kBlockDepth); }
-  MOE_INLINE int output_columns() const { return weights.outputs / (epilogue == Epilogue::kLinear ? 1 : 2); }
+  MOE_INLINE int output_columns() const {
+    return weights.outputs / (epilogue == Epilogue::kLinear ? 1 : 2);
+  }
   MOE_INLINE int panels() const { return ceil_div(int(weights.outputs), kPanelColumns); }
 
   // A SwiGLU panel pairs a strip of gate columns with the matching strip of up columns.
   MOE_INLINE int strip_column(int panel, int strip) const {
-    if (epilogue == Epilogue::kSwiglu) return panel * kStripColumns + strip * int(weights.outputs / 2);
+    if (epilogue == Epilogue::kSwiglu)
+      return panel * kStripColumns + strip * int(weights.outputs / 2);
     return (panel * kStrips + strip) * kStripColumns;
   }
 };
 
+// What the host knows of the rows. Only `rows` is a promise: the rest serves to choose tiles.
+struct Workload {
+  int64_t rows;            // at most
+  double rows_per_expert;  // on average
+  int top_k;               // rows that add up to one output
+};
+
 struct FfnProblem {
   int experts;
-  int64_t rows;
+  Workload workload;
   int tile_rows;  // the most in a row tile
   Product up, down;
   bool output_overwrites_input;
   Schedule* schedule;
 
-  int64_t most_row_tiles() const { return std::min<int64_t>(experts, rows) + rows / tile_rows; }
+  int64_t most_row_tiles() const {
+    return std::min<int64_t>(experts, workload.rows) + workload.rows / tile_rows;
+  }
 };
 
 // Where vector `vector` of row `row` lies in a tile with the 128-byte swizzle.

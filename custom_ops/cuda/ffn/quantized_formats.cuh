@@ -7,7 +7,8 @@
 
 namespace moe::cuda {
 
-// (bits & kMask) | kSet in one instruction. Left to itself, the compiler spends one on each constant.
+// (bits & kMask) | kSet in one instruction. Left to itself, the compiler spends one on each
+// constant.
 template <uint32_t kMask, uint32_t kSet, bool kInvert = false>
 __device__ __forceinline__ uint32_t mask_and_set(uint32_t bits) {
   constexpr int kTable = ((kInvert ? 0x0f : 0xf0) & 0xcc) | 0xaa;
@@ -48,7 +49,8 @@ struct Integer : Boxed<Integer<T, kBits>, kStripColumns * kBits / 16, kSwizzleBy
     const int last_block = int(p.inputs) / kBlockDepth - 1;
     const int64_t groups = (last_block >> shift) + 1;
     const T* from = static_cast<const T*>(p.scale) +
-                    (strip.expert * groups + (min(strip.block, last_block) >> shift)) * p.outputs + strip.column;
+                    (strip.expert * groups + (min(strip.block, last_block) >> shift)) * p.outputs +
+                    strip.column;
     copy_vector_async(to + lane * kVectorBytes, from + lane * kHalvesPerVector);
   }
 
@@ -108,10 +110,12 @@ struct BlockScaled {
   // A strip may straddle two blocks.
   static __device__ void copy_scales(char* to, const Strip& strip, int lane) {
     const Projection& p = strip.weights;
-    const int rows = ceil_div(int(p.outputs), kFloat8Block), row = strip.column / kFloat8Block + lane;
+    const int rows = ceil_div(int(p.outputs), kFloat8Block),
+              row = strip.column / kFloat8Block + lane;
     if (lane >= 2 || row >= rows) return;
     const int columns = ceil_div(int(p.inputs), kFloat8Block);
-    const int64_t index = (int64_t{strip.expert} * rows + row) * columns + min(strip.block * kDepth / kFloat8Block, columns - 1);
+    const int64_t index = (int64_t{strip.expert} * rows + row) * columns +
+                          min(strip.block * kDepth / kFloat8Block, columns - 1);
     __pipeline_memcpy_async(to + lane * sizeof(float), static_cast<const float*>(p.scale) + index,
                             sizeof(float));
   }
@@ -121,14 +125,16 @@ struct BlockScaled {
   static __device__ void expand(const char* scales, const Strip& strip, Fragments& to,
                                 BytesOf bytes_of) {
     constexpr bool kIsFloat16 = std::is_same_v<T, Float16>;
-    // Sign-extended and shifted, a byte has its fields in place, but is short by the exponents' biases.
+    // Sign-extended and shifted, a byte has its fields in place, but is short by the exponents'
+    // biases.
     constexpr int kShift = kIsFloat16 ? 7 : 4;
     constexpr uint32_t kFields = (0x8000 | 0x7f << kShift) * 0x00010001u;
     const Pair<T> rebias = bit_cast<Pair<T>>(pack<T>(0x1p120f, 0x1p120f));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int block = (strip.column % kFloat8Block + fragment_column(half)) / kFloat8Block;
-      const float scale = reinterpret_cast<const float*>(scales)[block] * (kIsFloat16 ? 0x1p8f : 1.0f);
+      const float scale =
+          reinterpret_cast<const float*>(scales)[block] * (kIsFloat16 ? 0x1p8f : 1.0f);
       // In two terms, or the scale's rounding would bias the whole block.
       const auto high = bit_cast<Pair<T>>(pack<T>(scale, scale));
       const auto low = bit_cast<Pair<T>>(pack<T>(scale - float(high.x), scale - float(high.x)));
@@ -158,13 +164,15 @@ struct Float8 : Boxed<Float8<T>, kStripColumns, kBlockDepth>, BlockScaled<T> {
 
 // FP8 [N,K] as Hopper's FP8 tensor cores read it, 128 inputs deep, for tokens that are FP8 too.
 template <class T>
-struct Float8Direct : Boxed<Float8Direct<T>, kStripColumns, kFloat8Block>, BlockScaled<T, kFloat8Block> {};
+struct Float8Direct : Boxed<Float8Direct<T>, kStripColumns, kFloat8Block>,
+                      BlockScaled<T, kFloat8Block> {};
 
 // FP8 [N,K] of any size and address. What follows a row's end is finite, and meets zeros.
 template <class T>
 struct Float8Unaligned : Unaligned<kBlockDepth>, BlockScaled<T> {
   static __device__ Source source(const Strip& strip) {
-    return locate(strip, Float8<T>::matrix(strip.weights), Float8<T>::origin(strip.column, strip.block));
+    return locate(strip, Float8<T>::matrix(strip.weights),
+                  Float8<T>::origin(strip.column, strip.block));
   }
 
   template <int kThreads>
@@ -189,6 +197,7 @@ template <class Format>
 struct FewRows : Format {};
 
 template <class Format>
-inline constexpr int kBlocksPerStage<FewRows<Format>> = Plain<typename Format::Element>::kStripBytes / Format::kStripBytes;
+inline constexpr int kBlocksPerStage<FewRows<Format>> =
+    Plain<typename Format::Element>::kStripBytes / Format::kStripBytes;
 
 }  // namespace moe::cuda

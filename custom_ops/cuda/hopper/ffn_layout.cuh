@@ -14,7 +14,8 @@ inline constexpr int kTokenThreads = 2 * kWarp;
 inline constexpr int kThreads = kTeams * (kPanelThreads + kWarp) + kTokenThreads;
 
 // A warp's place among the teams. It comes from a shuffle, which tells the compiler that all lanes
-// agree. Whatever depends on it can then live in uniform registers, and leave the others to the sums.
+// agree. Whatever depends on it can then live in uniform registers, and leave the others to the
+// sums.
 struct Member {
   int team;
   int warp;
@@ -28,19 +29,19 @@ inline constexpr int kSharedBytes = 227 << 10;
 inline constexpr int kOutputSlots = 2;
 inline constexpr int kOutputSlotBytes = kStrips * RowMap::kBoxBytes;
 
-#ifndef SPARE
-#define SPARE 96
-#endif
 template <class Format>
 inline constexpr bool kIsPlain = std::is_same_v<Format, Plain<typename Format::Element>>;
 
 // As many sums as a thread's registers hold beside the weights or products that pass through them.
 inline constexpr int kMostPlainRows = 192;
 template <class Format>
-inline constexpr int kMostRows = kIsPlain<Format> ? kMostPlainRows : kBlocksPerStage<Format> > 1 ? 64 : Format::kFloat8Inputs ? 96 : 160;
+inline constexpr int kMostRows = kIsPlain<Format>              ? kMostPlainRows
+                                 : kBlocksPerStage<Format> > 1 ? 64
+                                 : Format::kFloat8Inputs       ? 96
+                                                               : 160;
 
 template <class Format>
-inline constexpr bool kHasSpareRegisters = !Format::kScaled || kMostRows<Format> <= SPARE;
+inline constexpr bool kHasSpareRegisters = !Format::kScaled || kMostRows<Format> <= 96;
 
 template <class Format>
 __device__ __forceinline__ int stages_of(const Product& product) {
@@ -66,16 +67,16 @@ struct PhaseParameters {
   RowMap input;
   RowMap output;
   Product product;
-  int teams;  // that share a tile
   int across;  // tiles in a row tile
-  int stages_in_flight;  // for each team
-  int band;  // row tiles that take their turns together, so that their weights are read once
+  int band;    // row tiles that take their turns together
 };
 
 struct Parameters {
   PhaseParameters phases[2];
   Schedule* schedule;
   bool output_overwrites_input;
+  int teams_per_tile;
+  int stages_in_flight;  // for each team
   int weight_stages;
   int token_stages;
   int token_block_bytes;
@@ -83,7 +84,8 @@ struct Parameters {
 };
 
 template <class Format>
-using Gather = TokenGather<kTokenThreads, kMostRows<Format>, kMostRows<Format> == 96 ? 6 : kHasSpareRegisters<Format> ? 8 : 4>;
+using Gather = TokenGather<kTokenThreads, kMostRows<Format>,
+                           kHasSpareRegisters<Format> ? (kMostRows<Format> == 96 ? 12 : 8) : 4>;
 
 struct alignas(kVectorBytes) Control {
   StageBarriers weights[kTeams][kMostStages];
@@ -99,25 +101,39 @@ class SharedMemory {
   using Addresses = typename Gather<Format>::Addresses;
   using Loader = PanelLoader<Format, kWarp>;
   static constexpr int kOutputBytes = kTeams * kOutputSlots * kOutputSlotBytes;
-  static constexpr int kBytesForStages = kSharedBytes - kOutputBytes - sizeof(Control) - sizeof(Addresses);
+  static constexpr int kBytesForStages =
+      kSharedBytes - kOutputBytes - sizeof(Control) - sizeof(Addresses);
   static constexpr int kBytesPerWeightStage = kTeams * (Loader::kBytes + Loader::kScalesBytes);
-  static constexpr int kTokenScaleBytes = Format::kFloat8Inputs ? round_up(kMostRows<Format>, kTokenThreads) * sizeof(float) : 0;
+  static constexpr int kTokenScaleBytes =
+      Format::kFloat8Inputs ? round_up(kMostRows<Format>, kTokenThreads) * sizeof(float) : 0;
 
   __device__ SharedMemory(char* base, const Parameters& parameters) : base_(base), p_(parameters) {}
 
   __device__ Control& control() const {
     return *reinterpret_cast<Control*>(base_ + kSharedBytes - sizeof(Control));
   }
-  __device__ Addresses& token_addresses() const { return reinterpret_cast<Addresses*>(&control())[-1]; }
+  __device__ Addresses& token_addresses() const {
+    return reinterpret_cast<Addresses*>(&control())[-1];
+  }
   __device__ char* output(int team, int slot) const {
     return base_ + (team * kOutputSlots + slot) * kOutputSlotBytes;
   }
-  __device__ char* tokens(int stage, int block = 0) const { return base_ + kOutputBytes + (stage * kBlocksPerStage<Format> + block) * p_.token_block_bytes; }
-  __device__ char* strips(int team, int stage) const { return tokens(p_.token_stages) + (stage * kTeams + team) * Loader::kBytes; }
-  __device__ char* scales(int team, int stage) const { return strips(0, p_.weight_stages) + (stage * kTeams + team) * Loader::kScalesBytes; }
-  __device__ char* token_scales(int stage) const { return scales(0, p_.weight_stages) + stage * kTokenScaleBytes; }
+  __device__ char* tokens(int stage, int block = 0) const {
+    return base_ + kOutputBytes + (stage * kBlocksPerStage<Format> + block) * p_.token_block_bytes;
+  }
+  __device__ char* strips(int team, int stage) const {
+    return tokens(p_.token_stages) + (stage * kTeams + team) * Loader::kBytes;
+  }
+  __device__ char* scales(int team, int stage) const {
+    return strips(0, p_.weight_stages) + (stage * kTeams + team) * Loader::kScalesBytes;
+  }
+  __device__ char* token_scales(int stage) const {
+    return scales(0, p_.weight_stages) + stage * kTokenScaleBytes;
+  }
 
-  __device__ Pipe weight_pipe(int team) const { return {control().weights[team], p_.weight_stages}; }
+  __device__ Pipe weight_pipe(int team) const {
+    return {control().weights[team], p_.weight_stages};
+  }
   __device__ Pipe token_pipe() const { return {control().tokens, p_.token_stages}; }
 
  private:

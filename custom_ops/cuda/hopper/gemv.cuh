@@ -34,7 +34,8 @@ class Team {
  public:
   using T = typename Format::Element;
   using Loader = PanelLoader<Format, Format::kBoxed ? kWarp : kPanelThreads>;
-  static constexpr int kBytesPerStage = kTeams * (Loader::kBytes + Loader::kScalesBytes + sizeof(StageBarriers));
+  static constexpr int kBytesPerStage =
+      kTeams * (Loader::kBytes + Loader::kScalesBytes + sizeof(StageBarriers));
 
   // May come before await_inputs().
   __device__ Team(const Parameters& p, char* shared)
@@ -44,7 +45,8 @@ class Team {
         ranks_(p.plan.cluster * kTeams),
         strips_(shared + team_ * p.stages * Loader::kBytes),
         scales_(shared + p.stages * (kTeams * Loader::kBytes + team_ * Loader::kScalesBytes)),
-        barriers_(reinterpret_cast<StageBarriers*>(shared + p.stages * kBytesPerStage) - (team_ + 1) * p.stages),
+        barriers_(reinterpret_cast<StageBarriers*>(shared + p.stages * kBytesPerStage) -
+                  (team_ + 1) * p.stages),
         sums_(reinterpret_cast<float*>(shared + p.stages * kBytesPerStage)),
         activated_(reinterpret_cast<T*>(sums_ + p.plan.units_each * ranks_ * kPanelColumns)),
         x_(activated_ + p.plan.units_each * kStripColumns),
@@ -54,15 +56,20 @@ class Team {
     token_ = cluster_ / p.plan.clusters_per_token;
     // Lane u of each warp keeps what is known of the cluster's u-th unit. Neighbouring
     // clusters take neighbouring columns at the same time, which DRAM rewards.
-    const int unit = cluster_ % p.plan.clusters_per_token + lane_index() * p.plan.clusters_per_token;
+    const int unit =
+        cluster_ % p.plan.clusters_per_token + lane_index() * p.plan.clusters_per_token;
     const int choice = unit / p.up.panels();
     panel_ = unit % p.up.panels();
-    slot_ = lane_index() < p.plan.units_each && choice < p.choices.top_k ? token_ * p.choices.top_k + choice : -1;
+    slot_ = lane_index() < p.plan.units_each && choice < p.choices.top_k
+                ? token_ * p.choices.top_k + choice
+                : -1;
 
     const int hidden = p.up.weights.inputs;
-    prefetch(static_cast<const T*>(p.input) + token_ * hidden + min(threadIdx.x * kBlockDepth, hidden - 1));
+    prefetch(static_cast<const T*>(p.input) + token_ * hidden +
+             min(threadIdx.x * kBlockDepth, hidden - 1));
     prefetch(p.choices.ids.data);
-    if (threadIdx.x % kPanelThreads < p.stages) barriers_[threadIdx.x % kPanelThreads].initialize(Loader::kArrivals, 1);
+    if (threadIdx.x % kPanelThreads < p.stages)
+      barriers_[threadIdx.x % kPanelThreads].initialize(Loader::kArrivals, 1);
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     // Also makes sure that the other blocks run before we write to their memory.
     cooperative_groups::this_cluster().sync();
@@ -77,18 +84,15 @@ class Team {
     next_ = {units_, rank_, rank_ >= p_.up.blocks()};
 #pragma unroll 1
     for (int stage = 0; stage < p_.stages; ++stage) load_next();
-    asm volatile("cp.async.wait_group 0;" ::: "memory");  // the token alone: nothing else is in a group
+    asm volatile("cp.async.wait_group 0;" ::
+                     : "memory");  // the token alone: nothing else is in a group
     __syncthreads();
-    TRACE(23);
 
     first_product();
-    TRACE(24);
     p_.plan.cluster > 1 ? cooperative_groups::this_cluster().sync() : __syncthreads();
     activate();
     __syncthreads();
-    TRACE(25);
     second_product();
-    TRACE(35);
   }
 
  private:
@@ -114,7 +118,8 @@ class Team {
   }
 
   __device__ Strip strip_at(bool down, int unit, int step, int strip) const {
-    const int expert = __shfl_sync(kAllLanes, expert_, unit), panel = __shfl_sync(kAllLanes, panel_, unit);
+    const int expert = __shfl_sync(kAllLanes, expert_, unit),
+              panel = __shfl_sync(kAllLanes, panel_, unit);
     if (down) return {p_.down.weights, expert, p_.down.strip_column(step, strip), panel, true};
     return {p_.up.weights, expert, p_.up.strip_column(panel, strip), step, true};
   }
@@ -126,8 +131,11 @@ class Team {
     const Strip first = strip_at(next_.down, first_of(next_.units), next_.step, 0);
     const int apart = next_.down ? kStripColumns : p_.up.strip_column(0, 1);
     Loader::load(p_.maps[next_.down], uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST), filling_,
-                 strips_ + filling_.stage() * Loader::kBytes, scales_ + filling_.stage() * Loader::kScalesBytes,
-                 [&](int strip) { return Strip{first.weights, first.expert, first.column + strip * apart, first.block, true}; });
+                 strips_ + filling_.stage() * Loader::kBytes,
+                 scales_ + filling_.stage() * Loader::kScalesBytes, [&](int strip) {
+                   return Strip{first.weights, first.expert, first.column + strip * apart,
+                                first.block, true};
+                 });
     filling_.advance();
 
     if (!next_.down && (next_.step += ranks_) < p_.up.blocks()) return;
@@ -138,11 +146,13 @@ class Team {
   }
 
   // Adds the next stage times 64 inputs to sums[strip][2*half], which is for fragment_column(half).
-  __device__ __forceinline__ void multiply(bool down, int unit, int step, const T* inputs, float (&sums)[kStrips][4]) {
+  __device__ __forceinline__ void multiply(bool down, int unit, int step, const T* inputs,
+                                           float (&sums)[kStrips][4]) {
     // All 8 of the instruction's tokens are the one token.
     uint32_t pairs[2 * kMmaSteps];
 #pragma unroll
-    for (int i = 0; i < 2 * kMmaSteps; ++i) pairs[i] = reinterpret_cast<const uint32_t*>(inputs)[4 * i + lane_index() % 4];
+    for (int i = 0; i < 2 * kMmaSteps; ++i)
+      pairs[i] = reinterpret_cast<const uint32_t*>(inputs)[4 * i + lane_index() % 4];
     draining_.wait_until_full();
     Fragments weights[kStrips];
 #pragma unroll
@@ -152,17 +162,21 @@ class Team {
                    strip_at(down, unit, step, strip), weights[strip]);
     }
 #pragma unroll
-    for (int i = 0; i < kMmaSteps * kStrips; ++i) mma<T>(sums[i % 2], weights[i % 2][i / 2], pairs + i / 2 * 2);
+    for (int i = 0; i < kMmaSteps * kStrips; ++i)
+      mma<T>(sums[i % 2], weights[i % 2][i / 2], pairs + i / 2 * 2);
     draining_.advance();
     synchronize_team(team_);
     load_next();
   }
 
   // The four lanes of a column hold the same four sums, and each looks after one of them.
-  static __device__ int my_column() { return lane_index() / 2 % 2 * kStripColumns + fragment_column(lane_index() % 2); }
+  static __device__ int my_column() {
+    return lane_index() / 2 % 2 * kStripColumns + fragment_column(lane_index() % 2);
+  }
   static __device__ float my_sum(const float (&sums)[kStrips][4]) {
     const bool high = lane_index() % 2;
-    return lane_index() / 2 % 2 ? (high ? sums[1][2] : sums[1][0]) : (high ? sums[0][2] : sums[0][0]);
+    return lane_index() / 2 % 2 ? (high ? sums[1][2] : sums[1][0])
+                                : (high ? sums[0][2] : sums[0][0]);
   }
 
   __device__ void first_product() {
@@ -185,25 +199,31 @@ class Team {
   __device__ void activate() const {
     const int unit = threadIdx.x / kStripColumns, feature = threadIdx.x % kStripColumns;
     if (!(units_ >> unit & 1)) return;
-    const int expert = __shfl_sync(kAllLanes, expert_, unit), panel = __shfl_sync(kAllLanes, panel_, unit);
+    const int expert = __shfl_sync(kAllLanes, expert_, unit),
+              panel = __shfl_sync(kAllLanes, panel_, unit);
     const bool interleaved = p_.up.epilogue == Epilogue::kSwigluOai;
     const bool exists = panel * kStripColumns + feature < p_.up.output_columns();
-    const int columns[] = {interleaved ? 2 * feature : feature, interleaved ? 2 * feature + 1 : feature + kStripColumns};
+    const int columns[] = {interleaved ? 2 * feature : feature,
+                           interleaved ? 2 * feature + 1 : feature + kStripColumns};
     float sums[2] = {};
     const float* from = sums_ + unit * ranks_ * kPanelColumns;
 #pragma unroll 1
     for (int rank = 0; rank < ranks_; rank += kTeams) {
 #pragma unroll
-      for (int i = 0; i < 2 * kTeams; ++i) sums[i % 2] += from[(rank + i / 2) * kPanelColumns + columns[i % 2]];
+      for (int i = 0; i < 2 * kTeams; ++i)
+        sums[i % 2] += from[(rank + i / 2) * kPanelColumns + columns[i % 2]];
     }
     if (const T* bias = static_cast<const T*>(p_.up.weights.bias); bias && exists) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int column = p_.up.strip_column(panel, columns[i] / kStripColumns) + columns[i] % kStripColumns;
+        const int column =
+            p_.up.strip_column(panel, columns[i] / kStripColumns) + columns[i] % kStripColumns;
         sums[i] += float(bias[expert * p_.up.weights.outputs + column]);
       }
     }
-    activated_[threadIdx.x] = T(!exists ? 0.0f : interleaved ? swiglu_oai(sums[0], sums[1]) : swiglu(sums[0], sums[1]));
+    activated_[threadIdx.x] = T(!exists       ? 0.0f
+                                : interleaved ? swiglu_oai(sums[0], sums[1])
+                                              : swiglu(sums[0], sums[1]));
   }
 
   __device__ void second_product() {
@@ -243,14 +263,11 @@ class Team {
 template <class Format>
 __global__ void __launch_bounds__(kThreads, 1) gemv_kernel(const __grid_constant__ Parameters p) {
   extern __shared__ __align__(1024) char shared[];
-  TRACE(20);
   if (Format::kBoxed && threadIdx.x % kWarp == 0 && threadIdx.x < 2 * kWarp) {
     cute::prefetch_tma_descriptor(&p.maps[threadIdx.x / kWarp]);
   }
   Team<Format> team(p, shared);
-  TRACE(30);
   await_inputs();
-  TRACE(21);
   admit_next_kernel();
   team.run();
 }
@@ -260,14 +277,24 @@ __global__ void __launch_bounds__(kThreads, 1) gemv_kernel(const __grid_constant
 namespace moe::cuda::hopper {
 
 template <class Format>
-void Gemv<Format>::launch(const Gpu& gpu, const ExpertsTask& task, const gemv::Plan& plan, float* partial_sums) {
+void Gemv<Format>::launch(const Gpu& gpu, const ExpertsTask& task, const gemv::Plan& plan,
+                          float* partial_sums) {
   using Team = gemv::Team<Format>;
   const ExpertWeights& weights = task.weights;
-  const int stages = std::min((knob("GS", 32) * 1024 + 4096) / Team::Loader::kBytes, plan.bytes_for_stages / Team::kBytesPerStage);
-  const gemv::Parameters p{{Team::Loader::map(weights.up_gate, weights.experts), Team::Loader::map(weights.down, weights.experts)},
+  // A long run needs its blocks to keep in step, and they do with less in flight.
+  const int bytes_in_flight = (plan.units_each > 2 ? 18 : 36) << 10;
+  const int stages = std::min(bytes_in_flight / Team::Loader::kBytes,
+                              plan.bytes_for_stages / Team::kBytesPerStage);
+  const gemv::Parameters p{{Team::Loader::map(weights.up_gate, weights.experts),
+                            Team::Loader::map(weights.down, weights.experts)},
                            {weights.up_gate, epilogue_of(weights.activation)},
                            {weights.down, Epilogue::kLinear},
-                           task.choices, task.input, task.slot_weights, partial_sums, plan, stages};
+                           task.choices,
+                           task.input,
+                           task.slot_weights,
+                           partial_sums,
+                           plan,
+                           stages};
   const Grid grid{task.choices.tokens * plan.clusters_per_token * plan.cluster, gemv::kThreads,
                   size_t(stages * Team::kBytesPerStage + plan.other_bytes), plan.cluster};
   gpu.launch(gemv::gemv_kernel<Format>, grid, p);

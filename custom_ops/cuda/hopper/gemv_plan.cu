@@ -32,15 +32,16 @@ __global__ void __launch_bounds__(kSumColumns* kSumGroups)
     if (expert == Choices::kInvalid) sum = NAN;
     if (expert >= 0 && bias) sum += task.slot_weights[slot] * float(bias[expert * hidden + column]);
   }
-  if (exists && group == 0 && task.addend) sum += float(static_cast<const T*>(task.addend)[token * hidden + column]);
+  if (exists && group == 0 && task.addend)
+    sum += float(static_cast<const T*>(task.addend)[token * hidden + column]);
   const float* from = partial_sums + (token * parts + group) * hidden + column;
   const int parts_left = exists ? parts - group : 0;
 
   await_inputs();
-  TRACE(41);
   float loaded[kSumLoads];
 #pragma unroll
-  for (int i = 0; i < kSumLoads; ++i) loaded[i] = i * kSumGroups < parts_left ? from[i * kSumGroups * hidden] : 0.0f;
+  for (int i = 0; i < kSumLoads; ++i)
+    loaded[i] = i * kSumGroups < parts_left ? from[i * kSumGroups * hidden] : 0.0f;
   for (const float part : loaded) sum += part;
   sums[group][threadIdx.x] = sum;
   __syncthreads();
@@ -48,51 +49,60 @@ __global__ void __launch_bounds__(kSumColumns* kSumGroups)
 #pragma unroll
   for (int other = 1; other < kSumGroups; ++other) sum += sums[other][threadIdx.x];
   static_cast<T*>(task.output)[token * hidden + column] = T(sum);
-  TRACE(42);
 }
 
 // This path reads an expert again for each slot that chose it. The tiled one starts later, and
 // cannot be over sooner than one multiprocessor gets through a panel of each matrix.
 bool beats_tiles(const ExpertWeights& weights, int64_t tokens, int top_k) {
-  constexpr double kStartMicroseconds = 6, kWeightsPerMicrosecond = 1.55e6, kOneBlocksShare = 1.0 / 48;
+  constexpr double kStartMicroseconds = 6, kWeightsPerMicrosecond = 1.55e6,
+                   kOneBlocksShare = 1.0 / 48;
   const double hidden = weights.hidden(), width = weights.width(), experts = weights.experts;
   const double expert_time = 3 * hidden * width / kWeightsPerMicrosecond;
   const double experts_hit = experts * (1 - std::pow(1 - std::min(1.0, top_k / experts), tokens));
-  const double panel_time = kPanelColumns * (hidden + width) / (kWeightsPerMicrosecond * kOneBlocksShare);
-  return tokens == 1 || 1.03 * tokens * top_k * expert_time < kStartMicroseconds + std::max(experts_hit * expert_time, panel_time);
+  const double panel_time =
+      kPanelColumns * (hidden + width) / (kWeightsPerMicrosecond * kOneBlocksShare);
+  return tokens == 1 || 1.03 * tokens * top_k * expert_time <
+                            kStartMicroseconds + std::max(experts_hit * expert_time, panel_time);
 }
 
 }  // namespace
 
-std::optional<Plan> plan(const Gpu& gpu, const Kernels& kernels, const ExpertWeights& weights, int64_t tokens, int top_k) {
+std::optional<Plan> plan(const Gpu& gpu, const Kernels& kernels, const ExpertWeights& weights,
+                         int64_t tokens, int top_k) {
   const int blocks = std::min(gpu.multiprocessors(), kSumLoads * kSumGroups);
   if (!kernels.gemv || tokens > blocks || 2 * weights.hidden() > kMostOtherBytes) return {};
-  if (!knob("GEMV", beats_tiles(weights, tokens, top_k))) return {};
+  if (!beats_tiles(weights, tokens, top_k)) return {};
 
-  // Equal shares matter more than using every multiprocessor: two thirds of them fill the bus.
+  // Equal shares matter more than using every multiprocessor: half of them fill the bus, unless
+  // they have weights to expand.
   const int64_t units = top_k * ceil_div(weights.width(), kStripColumns);
   const int64_t units_each = ceil_div(units, blocks / tokens);
   if (units_each > kMostUnits) return {};
   Plan plan{1, int(units_each), int(ceil_div(units, units_each))};
+  const int enough_blocks = weights.format == WeightFormat::kPlain ? 60 : 96;
   const int clusters = tokens * plan.clusters_per_token;
-  while (plan.cluster < kLargestCluster && clusters * plan.cluster < knob("GB", weights.format == WeightFormat::kPlain ? 60 : 96) && clusters * (plan.cluster + 1) <= blocks &&
+  while (plan.cluster < kLargestCluster && clusters * plan.cluster < enough_blocks &&
+         clusters * (plan.cluster + 1) <= blocks &&
          plan.cluster * kTeams * kBlockDepth < weights.hidden()) {
     ++plan.cluster;
   }
-  plan.other_bytes = plan.units_each * (plan.cluster * kTeams * kPanelColumns * sizeof(float) + 2 * kStripColumns) +
+  plan.other_bytes = plan.units_each * (plan.cluster * kTeams * kPanelColumns * sizeof(float) +
+                                        2 * kStripColumns) +
                      2 * round_up(weights.hidden(), kBlockDepth);
   plan.bytes_for_stages = kSharedBytes - plan.other_bytes;
   if (plan.other_bytes > kMostOtherBytes) return {};
   return plan;
 }
 
-void run(const Gpu& gpu, Workspace& workspace, const Kernels& kernels, const Plan& plan, const ExpertsTask& task) {
+void run(const Gpu& gpu, Workspace& workspace, const Kernels& kernels, const Plan& plan,
+         const ExpertsTask& task) {
   const int64_t tokens = task.choices.tokens, hidden = task.weights.hidden();
   float* partial_sums = allocate<float>(workspace, tokens * plan.clusters_per_token * hidden);
   kernels.gemv(gpu, task, plan, partial_sums);
   with_half_type(task.weights.dtype, [&](auto element) {
-    gpu.launch(sum_kernel<decltype(element)>, {tokens * ceil_div(hidden, kSumColumns), dim3(kSumColumns, kSumGroups)},
-               task, partial_sums, plan.clusters_per_token);
+    gpu.launch(sum_kernel<decltype(element)>,
+               {tokens * ceil_div(hidden, kSumColumns), dim3(kSumColumns, kSumGroups)}, task,
+               partial_sums, plan.clusters_per_token);
   });
 }
 

@@ -19,9 +19,11 @@ struct Plan {
 };
 
 // Nothing if the tiled kernel should be faster, or if this one cannot hold the problem.
-std::optional<Plan> plan(const Gpu& gpu, const Kernels& kernels, const ExpertWeights& weights, int64_t tokens, int top_k);
+std::optional<Plan> plan(const Gpu& gpu, const Kernels& kernels, const ExpertWeights& weights,
+                         int64_t tokens, int top_k);
 
 // The task's `slot_weights` may be absent, for weights of one.
-void run(const Gpu& gpu, Workspace& workspace, const Kernels& kernels, const Plan& plan, const ExpertsTask& task);
+void run(const Gpu& gpu, Workspace& workspace, const Kernels& kernels, const Plan& plan,
+         const ExpertsTask& task);
 
 }  // namespace moe::cuda::hopper::gemv

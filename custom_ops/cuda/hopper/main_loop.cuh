@@ -13,7 +13,11 @@ class MainLoop {
   static constexpr int kRows = kMostRows<Format>;
 
   __device__ MainLoop(const SharedMemory<Format>& memory, Member member)
-      : memory_(memory), team_(member.team), stands_in_(member.warp == kTeamWarps - 1), weights_(memory.weight_pipe(member.team)), tokens_(memory.token_pipe()) {}
+      : memory_(memory),
+        team_(member.team),
+        stands_in_(member.warp == kTeamWarps - 1),
+        weights_(memory.weight_pipe(member.team)),
+        tokens_(memory.token_pipe()) {}
 
   // `meanwhile` is called at moments when the warp would otherwise wait for the tensor cores.
   template <class Meanwhile>
@@ -33,7 +37,6 @@ class MainLoop {
           }
           if (stage > 0) meanwhile();
           cute::warpgroup_wait<0>();
-          tokens_.release();
         });
         for (auto& strip : sums) Mma::pin(strip);
       }
@@ -56,10 +59,13 @@ class MainLoop {
   // Each row count is a loop of its own. Where they are long, there are fewer.
   static constexpr int kRowGranule = kIsPlain<Format> ? kRowStep : 2 * kRowStep;
 
-  __device__ const char* strip_in_stage(int i) const { return memory_.strips(team_, weights_.stage()) + i * Format::kStripBytes; }
-  __device__ const char* scales_in_stage(int i) const { return memory_.scales(team_, weights_.stage()) + i * kScaleBytes; }
+  __device__ const char* strip_in_stage(int i) const {
+    return memory_.strips(team_, weights_.stage()) + i * Format::kStripBytes;
+  }
+  __device__ const char* scales_in_stage(int i) const {
+    return memory_.scales(team_, weights_.stage()) + i * kScaleBytes;
+  }
 
-  // The body releases the tokens.
   template <class Body>
   __device__ __forceinline__ void for_each_stage(const Product& product, Body body) {
     const int stages = stages_of<Format>(product);
@@ -71,6 +77,7 @@ class MainLoop {
       tokens_.wait_until_full();
       body(stage);
       weights_.release();
+      tokens_.release();
       weights_.advance();
       tokens_.advance();
     } while (++stage < stages);
@@ -78,37 +85,43 @@ class MainLoop {
 
   template <class Mma>
   __device__ __forceinline__ void start_from_shared_memory(int stage, Sums<kRows>& sums) const {
-    const uint64_t weights = describe(strip_in_stage(0)), tokens = describe(memory_.tokens(tokens_.stage()));
+    const uint64_t weights = describe(strip_in_stage(0)),
+                   tokens = describe(memory_.tokens(tokens_.stage()));
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kMmaSteps * kStrips; ++i) {
       const int step = i / kStrips, strip = i % kStrips;
-      Mma::run(weights + (strip * kMmaSteps + step) * kStepAcrossRows, tokens + step * kStepAlongRows, sums[strip], stage > 0 || step > 0);
+      Mma::run(weights + (strip * kMmaSteps + step) * kStepAcrossRows,
+               tokens + step * kStepAlongRows, sums[strip], stage > 0 || step > 0);
     }
     cute::warpgroup_commit_batch();
   }
 
   // Each strip is expanded while the tensor cores work on the one before.
   template <class Mma>
-  __device__ __forceinline__ void start_from_registers(const Product& product, int expert, int panel, int stage, Sums<kRows>& sums) const {
+  __device__ __forceinline__ void start_from_registers(const Product& product, int expert,
+                                                       int panel, int stage,
+                                                       Sums<kRows>& sums) const {
 #pragma unroll
-      for (int i = 0; i < kBlocksPerStage<Format> * kStrips; ++i) {
-        const int block = i / kStrips, side = i % kStrips;
-        const uint64_t tokens = describe(memory_.tokens(tokens_.stage(), block));
-        const Strip strip = strip_of<Format>(product, expert, panel, side, stage * kBlocksPerStage<Format> + block);
-        Fragments weights;
-        Format::load(strip_in_stage(i), scales_in_stage(i), strip, weights);
-        cute::warpgroup_arrive();
+    for (int i = 0; i < kBlocksPerStage<Format> * kStrips; ++i) {
+      const int block = i / kStrips, side = i % kStrips;
+      const uint64_t tokens = describe(memory_.tokens(tokens_.stage(), block));
+      const Strip strip =
+          strip_of<Format>(product, expert, panel, side, stage * kBlocksPerStage<Format> + block);
+      Fragments weights;
+      Format::load(strip_in_stage(i), scales_in_stage(i), strip, weights);
+      cute::warpgroup_arrive();
 #pragma unroll
-        for (int step = 0; step < kMmaSteps; ++step) {
-          Mma::run(weights[step], tokens + step * kStepAlongRows, sums[side], stage > 0 || block > 0 || step > 0);
-        }
-        cute::warpgroup_commit_batch();
+      for (int step = 0; step < kMmaSteps; ++step) {
+        Mma::run(weights[step], tokens + step * kStepAlongRows, sums[side],
+                 stage > 0 || block > 0 || step > 0);
       }
+      cute::warpgroup_commit_batch();
+    }
   }
 
-  // A stage is one block of scales. Each strip's products are summed apart, then scaled and added in
-  // float32 while the tensor cores work on the next strip, be it in the next stage.
+  // A stage is one block of scales. Each strip's products are summed apart, then scaled and added
+  // in float32 while the tensor cores work on the next strip, be it in the next stage.
   template <int kUsedRows>
   __device__ __forceinline__ void multiply_float8(const Product& product, Sums<kRows>& sums) {
     using Mma = Wgmma<cute::float_e4m3_t, kUsedRows>;
@@ -118,44 +131,51 @@ class MainLoop {
     for (int i = 0; i < kStrips * kUsedRows / 2; ++i) sums[i % kStrips][i / kStrips] = 0.0f;
 
     const auto start = [&](int strip) {
-      const uint64_t weights = describe(strip_in_stage(strip)), tokens = describe(memory_.tokens(tokens_.stage()));
+      const uint64_t weights = describe(strip_in_stage(strip)),
+                     tokens = describe(memory_.tokens(tokens_.stage()));
       Mma::pin(products[strip]);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int step = 0; step < kMmaSteps; ++step) {
-        Mma::run(weights + step * kStepAlongRows, tokens + step * kStepAlongRows, products[strip], step > 0);
+        Mma::run(weights + step * kStepAlongRows, tokens + step * kStepAlongRows, products[strip],
+                 step > 0);
       }
       cute::warpgroup_commit_batch();
     };
-    const auto add = [&](int strip, float weight_scale, const Pipe& tokens) {
-      const auto* token_scales = reinterpret_cast<const Vector<float>*>(memory_.token_scales(tokens.stage())) + lane_index() % 4;
+    // Reads of shared memory queue behind the tensor cores' own, so scales are fetched well ahead.
+    float weight_scales[kStrips] = {};
+    uint4 token_scales[kUsedRows / 16] = {};
+    const auto fetch_scales = [&] {
+      const auto* from =
+          reinterpret_cast<const uint4*>(memory_.token_scales(tokens_.stage())) + lane_index() % 4;
+#pragma unroll
+      for (int i = 0; i < kUsedRows / 16; ++i) token_scales[i] = from[4 * i];
+      for (int strip = 0; strip < kStrips; ++strip)
+        weight_scales[strip] = *reinterpret_cast<const float*>(scales_in_stage(strip));
+    };
+    const auto add = [&](int strip) {
       Mma::pin(products[strip]);
 #pragma unroll
-      for (int first = 0; first < kUsedRows / 2; first += 8) {
-        const auto four = bit_cast<Vector<float>>(*reinterpret_cast<const uint4*>(token_scales + first / 2));
-#pragma unroll
-        for (int i = 0; i < 8; ++i) sums[strip][first + i] += products[strip][first + i] * (four.at[i / 4 * 2 + i % 2] * weight_scale);
+      for (int i = 0; i < kUsedRows / 2; ++i) {
+        const float token_scale =
+            bit_cast<Vector<float>>(token_scales[i / 8]).at[i % 8 / 4 * 2 + i % 2];
+        sums[strip][i] += products[strip][i] * (token_scale * weight_scales[strip]);
       }
       Mma::pin(sums[strip]);
     };
 
-    Pipe previous = tokens_;
-    float scales[kStrips] = {};
-    for_each_stage(product, [&](int stage) {
+    for_each_stage(product, [&](int) {
       start(0);
       cute::warpgroup_wait<1>();  // returns at once, but keeps ptxas from waiting for everything
-      add(1, scales[1], previous);
-      if (stage > 0) previous.release();
-      previous = tokens_;
-      for (int strip = 0; strip < kStrips; ++strip) scales[strip] = *reinterpret_cast<const float*>(scales_in_stage(strip));
+      add(1);
+      fetch_scales();
       start(1);
       cute::warpgroup_wait<1>();
-      add(0, scales[0], tokens_);
+      add(0);
       cute::warpgroup_wait<0>();
       Mma::pin(products[1]);
     });
-    add(1, scales[1], previous);
-    previous.release();
+    add(1);
   }
 
   const SharedMemory<Format>& memory_;

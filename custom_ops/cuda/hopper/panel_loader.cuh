@@ -22,7 +22,8 @@ struct PanelLoader {
 
   static CUtensorMap map(const Projection& weights, int experts) {
     if constexpr (Format::kBoxed) {
-      return map_weights(weights.weight, experts, Format::matrix(weights), Format::kBoxRows, Format::kBoxBytes);
+      return map_weights(weights.weight, experts, Format::matrix(weights), Format::kBoxRows,
+                         Format::kBoxBytes);
     } else {
       return {};
     }
@@ -30,8 +31,9 @@ struct PanelLoader {
 
   // strip_at(i) is strip i % 2 of the stage's block i / 2.
   template <class StripAt>
-  static __device__ __forceinline__ void load(const CUtensorMap& map, uint64_t cache_hint, const Pipe& pipe,
-                                              char* strips, char* scales, StripAt strip_at) {
+  static __device__ __forceinline__ void load(const CUtensorMap& map, uint64_t cache_hint,
+                                              const Pipe& pipe, char* strips, char* scales,
+                                              StripAt strip_at) {
     if constexpr (Format::kBoxed) {
       if (cute::elect_one_sync()) {
         pipe.mark_full_after_bytes(kBytes);
@@ -39,8 +41,9 @@ struct PanelLoader {
         for (int i = 0; i < kCount; ++i) {
           const Strip strip = strip_at(i);
           const BoxOrigin origin = Format::origin(strip.column, strip.block);
-          cute::SM90_TMA_LOAD_3D::copy(&map, pipe.full(), cache_hint, strips + i * Format::kStripBytes,
-                                       origin.byte, origin.row, strip.expert);
+          cute::SM90_TMA_LOAD_3D::copy(&map, pipe.full(), cache_hint,
+                                       strips + i * Format::kStripBytes, origin.byte, origin.row,
+                                       strip.expert);
         }
       }
     } else {

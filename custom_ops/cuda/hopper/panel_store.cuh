@@ -14,11 +14,13 @@ class PanelStore {
  public:
   static constexpr int kRows = kMostRows<Format>;
 
-  __device__ PanelStore(const SharedMemory<Format>& memory, Member member) : memory_(memory), team_(member.team), leads_(member.leads()) {}
+  __device__ PanelStore(const SharedMemory<Format>& memory, Member member)
+      : memory_(memory), team_(member.team), leads_(member.leads()) {}
 
   // Returns while TMA is still writing. The team's leader has the stores in its bulk groups.
   template <class Output>
-  __device__ __forceinline__ void store(Output, const PhaseParameters& phase, const Tile& tile, int panel, const Sums<kRows>& sums) {
+  __device__ __forceinline__ void store(Output, const PhaseParameters& phase, const Tile& tile,
+                                        int panel, const Sums<kRows>& sums) {
 #pragma unroll
     for (int row = 0; row < kRows; row += kBoxRows) {
       if (row >= tile.rows) break;
@@ -33,8 +35,10 @@ class PanelStore {
       if (leads_ && cute::elect_one_sync()) {
 #pragma unroll
         for (int box = 0; box < Output::kBoxes; ++box) {
-          const auto at = RowMap::box(Output::box_column(panel, box), tile.first_row + row, tile.rows - row);
-          cute::SM90_TMA_STORE_3D::copy(&phase.output.map, slot + box * RowMap::kBoxBytes, at.byte, at.overhang, at.end_row);
+          const auto at =
+              RowMap::box(Output::box_column(panel, box), tile.first_row + row, tile.rows - row);
+          cute::SM90_TMA_STORE_3D::copy(&phase.output.map, slot + box * RowMap::kBoxBytes, at.byte,
+                                        at.overhang, at.end_row);
         }
         cute::tma_store_arrive();
       }
@@ -45,7 +49,8 @@ class PanelStore {
   // The two teams' activations are one block of scales, so they quantise them together. These tiles
   // all come before any that TMA stores, so both slots are free.
   template <class Output>
-  __device__ __forceinline__ void store_float8(Output, const Rows& to, const Tile& tile, int panel, const Sums<kRows>& sums) const {
+  __device__ __forceinline__ void store_float8(Output, const Rows& to, const Tile& tile, int panel,
+                                               const Sums<kRows>& sums) const {
     const bool alone = tile.panel_of(1 - team_) < 0;
     const int threads = alone ? kPanelThreads : kTeams * kPanelThreads;
     const auto synchronize = [&] { __barrier_sync_count(alone ? 1 + team_ : 1 + kTeams, threads); };
@@ -61,14 +66,16 @@ class PanelStore {
         const int row = (turn + (threadIdx.x & (threads - 1))) / kLanesPerFloat8Block;
         uint4 vectors[2] = {};
         for (int i = 0; i < 2 && !(alone && half); ++i) {
-          vectors[i] = *reinterpret_cast<const uint4*>(memory_.output(alone ? team_ : half, slot) + swizzled(row, part % 4 * 2 + i));
+          vectors[i] = *reinterpret_cast<const uint4*>(memory_.output(alone ? team_ : half, slot) +
+                                                       swizzled(row, part % 4 * 2 + i));
         }
         float2 values[8];
         unpack<T>(vectors, values);
         const int terms = 1 + to.has_remainders;
 #pragma unroll 1
         for (int term = 0; term < terms; ++term) {
-          store_as_float8<1>(values, to, tile.first_row + first + row, panel / kTeams * terms + term, first + row < tile.rows);
+          store_as_float8<1>(values, to, tile.first_row + first + row,
+                             panel / kTeams * terms + term, first + row < tile.rows);
         }
       }
     }
@@ -81,9 +88,11 @@ class PanelStore {
   static_assert(kRows % kBoxRows == 0);
 
   template <class Output, class AwaitSlot>
-  static __device__ __forceinline__ void stage(const Sums<kRows>& sums, int first_row, char* slot, AwaitSlot await_slot) {
+  static __device__ __forceinline__ void stage(const Sums<kRows>& sums, int first_row, char* slot,
+                                               AwaitSlot await_slot) {
     // One instruction takes two groups of rows, with two pieces each.
-    constexpr int kStoresPerBox = kBoxRows / (2 * kRowStep), kStores = Output::kBoxes * kStoresPerBox;
+    constexpr int kStoresPerBox = kBoxRows / (2 * kRowStep),
+                  kStores = Output::kBoxes * kStoresPerBox;
     uint32_t pieces[kStores][4];
 #pragma unroll
     for (int i = 0; i < kStores * 4; ++i) {
@@ -96,7 +105,8 @@ class PanelStore {
 #pragma unroll
     for (int store = 0; store < kStores; ++store) {
       auto& to = *reinterpret_cast<cute::uint128_t*>(slot + store * 2 * kRowStep * kSwizzleBytes);
-      cute::SM90_U16x8_STSM_T::copy(pieces[store][0], pieces[store][1], pieces[store][2], pieces[store][3], to);
+      cute::SM90_U16x8_STSM_T::copy(pieces[store][0], pieces[store][1], pieces[store][2],
+                                    pieces[store][3], to);
     }
   }
 

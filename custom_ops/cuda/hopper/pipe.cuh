@@ -10,7 +10,9 @@ namespace moe::cuda::hopper {
 namespace ptx = ::cuda::ptx;
 
 // A team is four consecutive warps. Barrier 0 is the whole block's.
-__device__ __forceinline__ void synchronize_team(int team) { __barrier_sync_count(1 + team, 4 * kWarp); }
+__device__ __forceinline__ void synchronize_team(int team) {
+  __barrier_sync_count(1 + team, 4 * kWarp);
+}
 
 struct StageBarriers {
   uint64_t full;
@@ -36,14 +38,18 @@ class Pipe {
   __device__ void mark_full() const { ptx::mbarrier_arrive(full()); }
   // Counts as this thread's arrival, once its earlier cp.async copies have landed.
   __device__ void mark_full_after_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(full()))
-                 : "memory");
+    asm volatile(
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(full()))
+        : "memory");
   }
   __device__ void expect_bytes(uint32_t bytes) const {
-    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(full())), "r"(bytes) : "memory");
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(full())),
+                 "r"(bytes)
+                 : "memory");
   }
   __device__ void mark_full_after_bytes(uint32_t bytes) const {
-    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full(), bytes);
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full(),
+                                   bytes);
   }
 
   // One arrival for each warp, or for each that this one stands in for.

@@ -19,13 +19,17 @@ __device__ void produce_weights(const Parameters& p, const SharedMemory<Format>&
     if (panel < 0) continue;
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, ++in_flight, pipe.advance()) {
-      for (; in_flight >= phase.stages_in_flight; --in_flight, oldest.advance()) oldest.wait_until_full();
+      for (; in_flight >= p.stages_in_flight; --in_flight, oldest.advance())
+        oldest.wait_until_full();
       pipe.wait_until_empty();
-      PanelLoader<Format, kWarp>::load(phase.weights, p.weight_cache_hint, pipe, memory.strips(team, pipe.stage()),
-                                       memory.scales(team, pipe.stage()), [&](int i) {
-        const int block = stage * kBlocksPerStage<Format> + i / kStrips;
-        return strip_of<Format>(phase.product, tile.expert, panel, i % kStrips, Format::kFloat8Inputs && phase.product.input.has_remainders ? block / 2 : block);
-      });
+      PanelLoader<Format, kWarp>::load(
+          phase.weights, p.weight_cache_hint, pipe, memory.strips(team, pipe.stage()),
+          memory.scales(team, pipe.stage()), [&](int i) {
+            const int block = stage * kBlocksPerStage<Format> + i / kStrips;
+            return strip_of<Format>(
+                phase.product, tile.expert, panel, i % kStrips,
+                Format::kFloat8Inputs && phase.product.input.has_remainders ? block / 2 : block);
+          });
     }
   }
 }
@@ -45,11 +49,14 @@ class TokenScales {
 
   __device__ void copy(char* to, int block) const {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) __pipeline_memcpy_async(to + place_of(row_of(i)) * sizeof(float), from_[i] + block, sizeof(float));
+    for (int i = 0; i < kEach; ++i)
+      __pipeline_memcpy_async(to + place_of(row_of(i)) * sizeof(float), from_[i] + block,
+                              sizeof(float));
   }
 
  private:
-  static constexpr int kEach = Format::kFloat8Inputs ? ceil_div(kMostRows<Format>, kTokenThreads) : 0;
+  static constexpr int kEach =
+      Format::kFloat8Inputs ? ceil_div(kMostRows<Format>, kTokenThreads) : 0;
   static __device__ int row_of(int i) { return i * kTokenThreads + threadIdx.x % kTokenThreads; }
   // Of every 16 rows, a lane of a team has four. Side by side, it reads them in one go.
   static __device__ int place_of(int row) { return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2; }
@@ -77,8 +84,10 @@ __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMem
   };
 
   if (phase.product.source_rows) {
-    const Gather<Format> gather(phase.product, tile.first_row, tile.rows, memory.token_addresses());
-    return for_each_stage([&](char* to, int block) { gather.template copy<kBlocks>(to, block, p.token_block_bytes); });
+    Gather<Format> gather(phase.product, tile.first_row, tile.rows, memory.token_addresses());
+    return for_each_stage([&](char* to, int block) {
+      gather.template copy<kBlocks>(to, block, p.token_block_bytes);
+    });
   }
 
   if (tile.phase == kDown) {
@@ -86,7 +95,6 @@ __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMem
     __syncwarp();
     ptx::fence_proxy_async(ptx::space_global);
   }
-  TRACE(48 + tile.phase);
   constexpr int kRowsPerTurn = kTokenThreads / kWarp * RowMap::kBoxRows;
   const int first_row = threadIdx.x % kTokenThreads / kWarp * RowMap::kBoxRows;
   const int boxes = ceil_div(tile.rows - first_row, kRowsPerTurn);
@@ -97,9 +105,11 @@ __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMem
       for (int row = first_row; row < tile.rows; row += kRowsPerTurn) {
 #pragma unroll
         for (int b = 0; b < kBlocks; ++b) {
-          const auto at = RowMap::box((block + b) * kBlockDepth, tile.first_row + row, tile.rows - row);
-          cute::SM90_TMA_LOAD_3D::copy(&phase.input.map, pipe.full(), uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                       to + b * p.token_block_bytes + row * kSwizzleBytes, at.byte, at.overhang, at.end_row);
+          const auto at =
+              RowMap::box((block + b) * kBlockDepth, tile.first_row + row, tile.rows - row);
+          cute::SM90_TMA_LOAD_3D::copy(
+              &phase.input.map, pipe.full(), uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+              to + b * p.token_block_bytes + row * kSwizzleBytes, at.byte, at.overhang, at.end_row);
         }
       }
     }
@@ -109,7 +119,8 @@ __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMem
 
 // The first of the two warps is also the scheduler, since it is the first to need each tile.
 template <class Format>
-__device__ void produce_tokens(const Parameters& p, const SharedMemory<Format>& memory, bool schedules) {
+__device__ void produce_tokens(const Parameters& p, const SharedMemory<Format>& memory,
+                               bool schedules) {
   TileQueue queue(memory.control());
   Pipe pipe = memory.token_pipe();
   Scheduler scheduler(p, schedules);

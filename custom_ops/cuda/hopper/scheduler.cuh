@@ -17,7 +17,8 @@ class TileQueue {
  public:
   static constexpr int kReaders = kThreads / kWarp - 1;
 
-  __device__ explicit TileQueue(Control& control) : tiles_(control.tiles), pipe_(control.queue, kQueuedTiles) {}
+  __device__ explicit TileQueue(Control& control)
+      : tiles_(control.tiles), pipe_(control.queue, kQueuedTiles) {}
 
   __device__ Tile pop() {
     pipe_.wait_until_full();
@@ -45,7 +46,7 @@ class TileQueue {
 class Scheduler {
  public:
   __device__ Scheduler(const Parameters& parameters, bool active)
- : p_(parameters), active_(active) {
+      : p_(parameters), active_(active) {
     if (!active) return;
     draw_ticket();
     row_tiles_ = p_.schedule->row_tiles;
@@ -80,8 +81,9 @@ class Scheduler {
     const unsigned first = ticket / (band * across) * band, place = ticket - first * across;
     const unsigned height = min(band, row_tiles_ - first);
     next_.row_tile = first + place % height;
-    const int panel = place / height * parameters.teams;
-    const int other = parameters.teams == kTeams && panel + 1 < parameters.product.panels() ? panel + 1 : -1;
+    const int panel = place / height * p_.teams_per_tile;
+    const int other =
+        p_.teams_per_tile == kTeams && panel + 1 < parameters.product.panels() ? panel + 1 : -1;
     // Teams take lone panels in turn, so that one stores while the other multiplies.
     const bool swapped = other < 0 && next_.panels[0] >= 0;
     next_.panels[0] = swapped ? other : panel;
@@ -100,13 +102,15 @@ class Scheduler {
 // Where a row tile's finished panels are counted. If the second product overwrites the input of the
 // first, it must wait for all of that, so they all share one counter.
 __device__ __forceinline__ int& finished_panels(const Parameters& p, int row_tile) {
-  return p.output_overwrites_input ? p.schedule->finished_panels : p.schedule->tiles()[row_tile].finished_panels;
+  return p.output_overwrites_input ? p.schedule->finished_panels
+                                   : p.schedule->tiles()[row_tile].finished_panels;
 }
 
 __device__ __forceinline__ void wait_for_activations(const Parameters& p, int row_tile) {
-  const int needed = p.phases[kUp].product.panels() * (p.output_overwrites_input ? p.schedule->row_tiles : 1);
+  const int needed =
+      p.phases[kUp].product.panels() * (p.output_overwrites_input ? p.schedule->row_tiles : 1);
   const DeviceCounter finished(finished_panels(p, row_tile));
   while (finished.load(::cuda::memory_order_acquire) < needed) continue;
-  }
+}
 
 }  // namespace moe::cuda::hopper

@@ -18,7 +18,8 @@ class PendingReport {
   __device__ __forceinline__ void send() {
     if (row_tile_ < 0) return;
     ptx::cp_async_bulk_wait_group(ptx::n32_t<0>{});
-    if (cute::elect_one_sync()) DeviceCounter(finished_panels(p_, row_tile_)).fetch_add(1, ::cuda::memory_order_release);
+    if (cute::elect_one_sync())
+      DeviceCounter(finished_panels(p_, row_tile_)).fetch_add(1, ::cuda::memory_order_release);
     __syncwarp();
     row_tile_ = -1;
   }
@@ -29,7 +30,8 @@ class PendingReport {
 };
 
 template <class Format>
-__device__ __forceinline__ void run_team(const Parameters& p, const SharedMemory<Format>& memory, Member member) {
+__device__ __forceinline__ void run_team(const Parameters& p, const SharedMemory<Format>& memory,
+                                         Member member) {
   constexpr int kRows = kMostRows<Format>;
   TileQueue queue(memory.control());
   MainLoop<Format> main_loop(memory, member);
@@ -41,7 +43,6 @@ __device__ __forceinline__ void run_team(const Parameters& p, const SharedMemory
     // A tile of the second product may be waiting for this very report.
     if (tile.phase != kUp || panel < 0) report.send();
     if (tile.phase == kDone) break;
-    TRACE(12 + 4 * tile.phase);
 
     const PhaseParameters& phase = p.phases[tile.phase];
     const Product& product = phase.product;
@@ -53,7 +54,6 @@ __device__ __forceinline__ void run_team(const Parameters& p, const SharedMemory
     Sums<kRows> sums;
     main_loop.multiply(product, tile, panel, sums, [&] { report.send(); });
     report.send();
-    TRACE(13 + 4 * tile.phase);
 
     scale_and_add_bias<Format, kRows>(product, tile.expert, panel, sums);
     with_output(product.epilogue, [&](auto output) {
@@ -63,7 +63,6 @@ __device__ __forceinline__ void run_team(const Parameters& p, const SharedMemory
         outputs.store(output, phase, tile, panel, sums);
       }
     });
-    TRACE(14 + 4 * tile.phase);
     if (tile.phase == kUp && member.leads()) report.hold(tile.row_tile);
   }
   cute::tma_store_wait<0>();

@@ -14,7 +14,8 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 }
 
 CUtensorMap map_bytes(const void* data, std::array<cuuint64_t, 3> sizes,
-                      std::array<cuuint64_t, 2> strides, int box_rows, int box_bytes, int promotion) {
+                      std::array<cuuint64_t, 2> strides, int box_rows, int box_bytes,
+                      CUtensorMapL2promotion promotion) {
   static const auto encode = find_encoder();
   const cuuint32_t box[] = {cuuint32_t(box_bytes), cuuint32_t(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
@@ -23,8 +24,9 @@ CUtensorMap map_bytes(const void* data, std::array<cuuint64_t, 3> sizes,
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(data), sizes.data(),
              strides.data(), box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
              box_bytes == kSwizzleBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             CUtensorMapL2promotion(promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require<std::runtime_error>(status == CUDA_SUCCESS, "cuTensorMapEncodeTiled failed with ", status);
+             promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require<std::runtime_error>(status == CUDA_SUCCESS, "cuTensorMapEncodeTiled failed with ",
+                              status);
   return map;
 }
 
@@ -34,14 +36,14 @@ CUtensorMap map_weights(const void* data, int experts, ByteMatrix matrix, int bo
                         int box_bytes) {
   const cuuint64_t rows = matrix.rows, row_bytes = matrix.row_bytes;
   return map_bytes(data, {row_bytes, rows, cuuint64_t(experts)}, {row_bytes, rows * row_bytes},
-                   box_rows, box_bytes, knob("PROMO", 2));
+                   box_rows, box_bytes, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 RowMap::RowMap(const Rows& rows, int64_t count, int64_t columns) {
   const cuuint64_t pitch = 2 * rows.pitch;
   map = map_bytes(static_cast<char*>(rows.data) - kBoxRows * pitch,
                   {cuuint64_t(2 * columns), kBoxRows, cuuint64_t(count + 1)}, {pitch, pitch},
-                  kBoxRows, kSwizzleBytes, knob("RPROMO", 3));
+                  kBoxRows, kSwizzleBytes, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 }  // namespace moe::cuda::hopper

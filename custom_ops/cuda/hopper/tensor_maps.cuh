@@ -7,8 +7,10 @@
 
 namespace moe::cuda::hopper {
 
-// Coordinates are (byte, row, expert). Boxes that reach past an expert's matrix are filled with zeros.
-CUtensorMap map_weights(const void* data, int experts, ByteMatrix matrix, int box_rows, int box_bytes);
+// Coordinates are (byte, row, expert). Boxes that reach past an expert's matrix are filled with
+// zeros.
+CUtensorMap map_weights(const void* data, int experts, ByteMatrix matrix, int box_rows,
+                        int box_bytes);
 
 // Boxes of 64 columns whose height can be cut short at run time, which TMA does not offer as such.
 // The map starts a box's height before the rows, and has the row stride on two axes. A box is

@@ -24,8 +24,10 @@ inline constexpr int kStepAcrossRows = kMmaDepth * kSwizzleBytes / 16;
 template <class T, int kRows>
 class Wgmma {
  public:
-  static __device__ __forceinline__ void run(uint64_t weights, uint64_t tokens, float* sums, bool add) {
-    using Op = decltype(gmma::ss_op_selector<Element, Element, float, Shape, kIsFloat8 ? gmma::Major::K : gmma::Major::MN>());
+  static __device__ __forceinline__ void run(uint64_t weights, uint64_t tokens, float* sums,
+                                             bool add) {
+    using Op = decltype(gmma::ss_op_selector<Element, Element, float, Shape,
+                                             kIsFloat8 ? gmma::Major::K : gmma::Major::MN>());
     issue<Op>(Registers{}, sums, add, weights, tokens);
   }
 
@@ -43,13 +45,16 @@ class Wgmma {
 
  private:
   static constexpr bool kIsFloat8 = sizeof(T) == 1;
-  using Element = std::conditional_t<kIsFloat8, T, std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>>;
-  using Shape = cute::Shape<cute::Int<kStripColumns>, cute::Int<kRows>, cute::Int<kMmaDepth * 2 / sizeof(T)>>;
+  using Element = std::conditional_t<
+      kIsFloat8, T,
+      std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>>;
+  using Shape =
+      cute::Shape<cute::Int<kStripColumns>, cute::Int<kRows>, cute::Int<kMmaDepth * 2 / sizeof(T)>>;
   using Registers = std::make_index_sequence<kRows / 2>;
 
   template <class Op, size_t... kIndex, class... Operands>
-  static __device__ __forceinline__ void issue(std::index_sequence<kIndex...>, float* sums, bool add,
-                                               Operands... operands) {
+  static __device__ __forceinline__ void issue(std::index_sequence<kIndex...>, float* sums,
+                                               bool add, Operands... operands) {
     Op::fma(operands..., sums[kIndex]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }
 };

@@ -24,14 +24,17 @@ struct Stage {
 
 // sums += a block of a panel times the first `rows` in a stage of tokens.
 template <class T>
-__device__ __forceinline__ void multiply_rows(const Fragments (&weights)[kStrips], const char* tokens, int rows, Sums<kTileRows>& sums) {
+__device__ __forceinline__ void multiply_rows(const Fragments (&weights)[kStrips],
+                                              const char* tokens, int rows, Sums<kTileRows>& sums) {
 #pragma unroll
   for (int group = 0; group < kTileRows / kRowStep; ++group) {
     if (group > 0 && group * kRowStep >= rows) break;
     uint32_t pairs[kMmaSteps / 2][4];
 #pragma unroll
     for (int i = 0; i < kMmaSteps / 2; ++i) {
-      load_matrices(tokens + swizzled(group * kRowStep + lane_index() % 8, 4 * i + lane_index() / 8), pairs[i]);
+      load_matrices(
+          tokens + swizzled(group * kRowStep + lane_index() % 8, 4 * i + lane_index() / 8),
+          pairs[i]);
     }
 #pragma unroll
     for (int i = 0; i < kMmaSteps * kStrips; ++i) {
@@ -42,8 +45,8 @@ __device__ __forceinline__ void multiply_rows(const Fragments (&weights)[kStrips
 }
 
 template <class T, class Output>
-__device__ __forceinline__ void store(Output, const Product& product, const RowTile& tile, int panel,
-                                      const Sums<kTileRows>& sums) {
+__device__ __forceinline__ void store(Output, const Product& product, const RowTile& tile,
+                                      int panel, const Sums<kTileRows>& sums) {
   const Rows& output = product.output;
   const int columns = product.output_columns();
 #pragma unroll
@@ -56,10 +59,11 @@ __device__ __forceinline__ void store(Output, const Product& product, const RowT
       const int box = i / 2, piece = i % 2;
       uint32_t pair;
       cute::SM75_U32x1_MOVM_T::copy(Output::template piece<T>(sums, box, group, piece), pair);
-      const int column = Output::box_column(panel, box) + Output::vector_of(piece) * kHalvesPerVector +
-                         lane_index() % 4 * 2;
+      const int column = Output::box_column(panel, box) +
+                         Output::vector_of(piece) * kHalvesPerVector + lane_index() % 4 * 2;
       if (column + 1 >= columns) pair = column < columns ? pair & 0xffff : 0;
-      if (row < tile.rows && column < output.pitch) *reinterpret_cast<uint32_t*>(to + column) = pair;
+      if (row < tile.rows && column < output.pitch)
+        *reinterpret_cast<uint32_t*>(to + column) = pair;
     }
   }
 }
@@ -76,9 +80,9 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
   if (row_tile >= schedule->row_tiles) return;
   const RowTile tile = schedule->tiles()[row_tile];
 
-  using Gather = TokenGather<kPanelThreads, kTileRows, 2>;
+  using Gather = TokenGather<kPanelThreads, kTileRows, 6>;
   __shared__ Gather::Addresses addresses;
-  const Gather tokens(product, tile.first_row, tile.rows, addresses);
+  Gather tokens(product, tile.first_row, tile.rows, addresses);
   const auto strip_of = [&](int strip, int block) {
     return cuda::strip_of<Format>(product, tile.expert, panel, strip, block);
   };
@@ -88,7 +92,8 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
       tokens.copy(stage.tokens, block);
       for (int strip = 0; strip < kStrips; ++strip) {
         Format::template copy_strip<kPanelThreads>(stage.strips[strip], strip_of(strip, block));
-        if (threadIdx.x < 8 && strip_of(strip, block).scales_now) Format::copy_scales(stage.scales[strip], strip_of(strip, block), threadIdx.x);
+        if (threadIdx.x < 8 && strip_of(strip, block).scales_now)
+          Format::copy_scales(stage.scales[strip], strip_of(strip, block), threadIdx.x);
       }
     }
     __pipeline_commit();
@@ -104,7 +109,8 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
     Fragments weights[kStrips];
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      Format::load(stage.strips[strip], stage.scales[strip], strip_of(strip, block), weights[strip]);
+      Format::load(stage.strips[strip], stage.scales[strip], strip_of(strip, block),
+                   weights[strip]);
     }
     multiply_rows<T>(weights, stage.tokens, tile.rows, sums);
   }
@@ -114,7 +120,7 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
 }
 
 template <class Format>
-int Ffn<Format>::tile_rows(int64_t, int) {
+int Ffn<Format>::tile_rows(Workload) {
   return kTileRows;
 }
 

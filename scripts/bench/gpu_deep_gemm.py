@@ -1,0 +1,47 @@
+"""The layer on DeepGEMM, with each expert's rows padded to its tile."""
+
+import importlib
+import importlib.util
+from functools import cache
+
+import torch
+
+from .gpu_peers import BLOCK, Dispatched, copy_row, plain_reduce, sort_slots, swiglu
+from .gpu_problems import Batch
+
+IS_INSTALLED = importlib.util.find_spec("deep_gemm") is not None
+TILE = 128
+# Below this, padding is most of its work, and it has other layouts for that.
+LEAST_TOKENS = 4096
+
+
+@cache
+def transposed(weights: torch.Tensor) -> torch.Tensor:
+    return weights.mT.contiguous()
+
+
+def _multiply(rows: torch.Tensor, weights: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+    out = rows.new_empty(len(rows), weights.shape[2])
+    deep_gemm = importlib.import_module("deep_gemm")
+    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(rows, transposed(weights), out, experts)
+    return out
+
+
+def deep_gemm_layer(batch: Batch) -> torch.Tensor:
+    sorted_ids, slot_of_row, sums, weights = sort_slots(batch)
+    counts = sums.diff(prepend=sums.new_zeros(1))
+    padding = -counts % TILE
+    ids = sorted_ids.int()
+    places = torch.arange(len(ids), device="cuda") + (padding.cumsum(0) - padding)[ids]
+    capacity = (len(ids) + len(sums) * (TILE - 1)) // TILE * TILE
+    expert_of_row = ids.new_full((capacity,), -1).scatter_(0, places, ids)
+
+    hidden = batch.x.shape[1]
+    rows = batch.x.new_empty(capacity, hidden)
+    row_of_slot = torch.empty_like(weights, dtype=torch.int32)
+    copy_row[(len(ids),)](
+        batch.x, slot_of_row, places, rows, row_of_slot, hidden, batch.top_k, BLOCK
+    )
+    both = _multiply(rows, batch.weights.up_gate, expert_of_row)
+    rows = _multiply(swiglu(both), batch.weights.down, expert_of_row)
+    return plain_reduce(Dispatched(rows, sums, row_of_slot, weights))

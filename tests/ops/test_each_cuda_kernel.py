@@ -1,0 +1,43 @@
+"""One small call for each CUDA kernel: short enough to run under compute-sanitizer."""
+
+import pytest
+from support.checks import verify
+from support.problems import FP16, FP32, Problem
+
+pytestmark = pytest.mark.backends("dlpack-cuda", "paddle-gpu")
+
+FORMATS = [("none", -1), ("weight_only_int8", -1), ("weight_only_int4", 64), ("block_wise_fp8", -1)]
+LAYERS = [
+    *(
+        Problem(tokens, 320, 192, quant_method=method, group_size=group, biases=True)
+        for method, group in FORMATS
+        for tokens in (1, 60, 300)
+    ),
+    *(Problem(tokens, 133, 67, activation="swigluoai", dtype=FP16) for tokens in (1, 300)),
+    Problem(300, 133, 67, quant_method="block_wise_fp8"),
+    Problem(100, 1024, 704, experts=3, top_k=3, quant_method="block_wise_fp8"),
+    Problem(1100, 64, 64, experts=16, top_k=8),
+]
+BATCHES = [
+    Problem(3, 64, experts=8),
+    Problem(70, 7, experts=60, top_k=9, biases=True),
+    Problem(40, 64, experts=256, top_k=4, dtype=FP32),
+    Problem(1100, 16, experts=128, top_k=8),
+    Problem(9, 16, experts=2000, top_k=40),
+]
+
+
+@pytest.mark.parametrize("problem", LAYERS, ids=str)
+def test_the_fused_layer(matrix_backend, problem):
+    verify(matrix_backend, "moe_experts", problem.arguments("moe_experts"))
+
+
+@pytest.mark.parametrize("problem", [Problem(1), Problem(200), Problem(200, 133, 67)], ids=str)
+def test_the_ffn(matrix_backend, problem):
+    verify(matrix_backend, "moe_expert_ffn", problem.arguments("moe_expert_ffn"))
+
+
+@pytest.mark.parametrize("op", ["moe_expert_dispatch", "moe_expert_reduce", "moe_align_block_size"])
+@pytest.mark.parametrize("problem", BATCHES, ids=str)
+def test_the_ops_without_matrices(backend, op, problem):
+    verify(backend, op, problem.arguments(op))
