@@ -1,7 +1,7 @@
 """Builds the native libraries with ninja, in parallel and incrementally.
 
-    python setup_ops.py                  the Paddle ops, with CUDA if the installed Paddle has it
-    python setup_ops.py --dlpack --cuda  the DLPack module, with CUDA
+python setup_ops.py                  the Paddle ops, with CUDA if the installed Paddle has it
+python setup_ops.py --dlpack --cuda  the DLPack module, with CUDA
 """
 
 from __future__ import annotations

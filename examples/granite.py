@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,6 +78,8 @@ class Granite:
     """The language model, for one sequence at a time."""
 
     def __init__(self, source: str = MODEL, dtype: str = "bfloat16") -> None:
+        # Paddle gives its own matmul one thread unless told otherwise.
+        paddle.base.core.set_num_threads(len(os.sched_getaffinity(0)))
         self.checkpoint = checkpoint = Checkpoint(source)
         self.config = config = checkpoint.config
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}

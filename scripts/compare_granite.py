@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import runpy
 import sys
-import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -58,12 +58,11 @@ def compare_tokens() -> bool:
 
 def compare_speed() -> None:
     ours, theirs, prompts = generators("bfloat16")
-    ours(prompts[0]), theirs(prompts[0])  # the first call touches every page
     for prompt in prompts:
-        rates = []
-        for generate in (ours, theirs):
-            start = time.perf_counter()
-            rates.append(len(generate(prompt)) / (time.perf_counter() - start))
+        rates = [
+            NEW_TOKENS / min(timeit.repeat(partial(generate, prompt), number=1, repeat=2))
+            for generate in (ours, theirs)
+        ]
         ratio = rates[0] / rates[1]
         print(f"tokens a second: ours {rates[0]:.1f}, transformers {rates[1]:.1f} ({ratio:.2f}x)")
 

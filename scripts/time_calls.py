@@ -29,7 +29,7 @@ def calls(layer: Any, x: Any) -> dict[str, Call]:
     k, experts = layer.top_k, layer.num_experts
     logits = x.astype("float32") @ gate
     rows, sums, places, weights, ids, _ = moe.moe_expert_dispatch(x, logits, None, None, k)
-    options = (None, None, None, None, "none", k, True, False)
+    options: Any = (None, None, None, None, "none", k, True, False)
     return {
         "moe_route": (lambda a: moe.moe_route(a, k), [logits]),
         "moe_topk_select": (lambda a: moe.moe_topk_select(a, None, k, True, False), [logits]),
