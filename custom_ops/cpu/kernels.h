@@ -10,17 +10,7 @@ inline constexpr int kCacheLine = 64;
 // Every path's panels divide this, so a strip of columns that is a multiple of it has no tail.
 inline constexpr int kColumnUnit = 64;
 inline constexpr int kMaxBlockRows = 192;
-
 inline constexpr int kMaxSlabDepth = 128;
-
-// How many rows of unquantised weights a product takes at a time. Thin slabs stream best, but each
-// one loads and stores all the sums, so depth grows as arithmetic takes over from streaming.
-MOE_INLINE int slab_depth(int rows) {
-  if (rows >= kMaxSlabDepth / 2) return kMaxSlabDepth;
-  int depth = 4;
-  while (depth < rows * rows / 4 && depth < kMaxSlabDepth / 2) depth *= 2;
-  return depth;
-}
 
 // Some rows of one expert times a strip of its matrix's columns, plus the bias.
 struct Product {
@@ -32,6 +22,7 @@ struct Product {
   int halves;                 // 2 takes the same strip from both halves of the matrix
   int64_t first_column;       // a multiple of kColumnUnit
   int columns;                // in each half
+  int slab_depth;             // how many rows of unquantised weights to take at a time
   float* sums;                // out
   void* scratch;              // of Kernels::scratch_bytes
   // [rows]: where the caller will put what it makes of each row's sums, so that it can be fetched.

@@ -1,105 +1,18 @@
-// Rows are cut into blocks, and each block's two products into strips of columns. Threads take the
-// strips in order, and wait only for the strips that their own depends on.
-//
-// No sum is ever split, so the bits depend neither on these cuts nor on who runs what.
+// Threads take the schedule's strips in order, and wait only for those that their own depends on.
 #include "cpu/pipeline.h"
 
-#include <numeric>
-
-#include "cpu/kernels.h"
+#include "cpu/blocking.h"
 #include "cpu/memory.h"
+#include "cpu/schedule.h"
 #include "cpu/threads.h"
 
 namespace moe::cpu {
 namespace {
 
-// What a strip may hold of the L2 cache: its sums, the slab in use and the slab being fetched.
-constexpr int kStripBytes = 512 << 10;
 // Blocks run in waves whose activations stay in the last-level cache.
 constexpr int kWaveBytes = 4 << 20;
-// With this many rows, multiplying by a weight takes about as long as fetching it.
-constexpr int kBalancedRows = 16;
 // Keeps a core's prefetcher from taking lines of the next thread's scratch memory.
 constexpr int kThreadGap = 32 << 10;
-
-struct Range {
-  int64_t begin = 0;
-  int64_t end = 0;
-};
-
-struct Strip {
-  RowSpan block;
-  int64_t wave_row;  // where the block's activations are
-  bool is_down;
-  Range columns;    // of I, or of H if `is_down`
-  Range producers;  // the strips that write those activations
-  Range earlier;    // the previous block's strips that add to the same columns
-};
-
-std::vector<RowSpan> cut_into_blocks(const std::vector<RowSpan>& spans) {
-  std::vector<RowSpan> blocks;
-  blocks.reserve(spans.size());
-  for (const RowSpan& span : spans) {
-    const int64_t parts = ceil_div(span.count, kMaxBlockRows);
-    for (int64_t part = 0; part < parts; ++part) {
-      const int64_t begin = span.count * part / parts, end = span.count * (part + 1) / parts;
-      blocks.push_back({span.expert, span.first + begin, end - begin});
-    }
-  }
-  return blocks;
-}
-
-// Wide strips stream best, so they are as wide as the cache and `pieces` allow. Each of the
-// `columns` has `sums_each` sums a row.
-int64_t strip_width(int64_t columns, int sums_each, int64_t rows, int64_t pieces) {
-  const int64_t widest = kStripBytes / (sizeof(float) * (rows + slab_depth(rows)) * sums_each);
-  const int64_t units = ceil_div(columns, kColumnUnit);
-  const int64_t strips = round_up(ceil_div(units, widest / kColumnUnit), pieces);
-  return ceil_div(units, strips) * kColumnUnit;
-}
-
-// How many pieces of each block give every thread the same work, or enough for it not to matter.
-int64_t pieces_to_share(int64_t blocks, int threads) {
-  return std::min(threads / std::gcd<int64_t>(blocks, threads), ceil_div(8 * threads, blocks));
-}
-
-std::vector<Strip> plan_wave(const Pipeline& pipeline, const RowSpan* blocks, int64_t count,
-                             int threads) {
-  const int64_t hidden = pipeline.weights.hidden(), width = pipeline.weights.width();
-  const int64_t pieces = pieces_to_share(count, threads);
-  std::vector<Strip> strips;
-  const auto size = [&] { return static_cast<int64_t>(strips.size()); };
-
-  std::vector<Range> producers(count);
-  for (int64_t b = 0, wave_row = 0; b < count; wave_row += blocks[b++].count) {
-    const int64_t step = strip_width(width, 2, blocks[b].count, pieces);
-    producers[b].begin = size();
-    for (int64_t at = 0; at < width; at += step) {
-      strips.push_back({blocks[b], wave_row, false, {at, std::min(at + step, width)}, {}, {}});
-    }
-    producers[b].end = size();
-  }
-
-  int64_t previous_first = 0, previous_step = 0;
-  for (int64_t b = 0, wave_row = 0; b < count; wave_row += blocks[b++].count) {
-    // Blocks add to the output in turn. Where their times differ, a thread that had one to itself
-    // would keep the next waiting, so all threads share it.
-    const bool shared = pipeline.partial_sums && blocks[b].count > 2 * kBalancedRows;
-    const int64_t step = strip_width(hidden, 1, blocks[b].count, shared ? threads : pieces);
-    const int64_t first = size();
-    for (int64_t at = 0; at < hidden; at += step) {
-      Strip strip{blocks[b], wave_row, true, {at, std::min(at + step, hidden)}, producers[b], {}};
-      if (pipeline.partial_sums && b > 0) {
-        strip.earlier = {previous_first + at / previous_step,
-                         previous_first + ceil_div(strip.columns.end, previous_step)};
-      }
-      strips.push_back(strip);
-    }
-    previous_first = first;
-    previous_step = step;
-  }
-  return strips;
-}
 
 class Runner {
  public:
@@ -108,7 +21,7 @@ class Runner {
       : pipeline_(pipeline), weights_(pipeline.weights), threads_(threads) {
     const int64_t widest = std::max(weights_.hidden(), 2 * weights_.width()) + 2 * kColumnUnit;
     sums_bytes_ =
-        std::min<size_t>(round_up(widest, kColumnUnit) * block_rows * sizeof(float), kStripBytes);
+        std::min<size_t>(round_up(widest, kColumnUnit) * block_rows * sizeof(float), kL2Bytes);
     thread_bytes_ = sums_bytes_ + kernels_.scratch_bytes(weights_, block_rows) + kThreadGap;
     const size_t activation_bytes = wave_rows * weights_.width() * size_of(weights_.dtype);
     scratch_ = allocate<char>(workspace, threads * thread_bytes_ + activation_bytes);
@@ -176,6 +89,7 @@ class Runner {
             halves,
             spread * strip.columns.begin,
             spread * columns,
+            Blocking{rows, size_of(weights_.dtype)}.slab_depth(halves * spread * columns),
             reinterpret_cast<float*>(scratch),
             scratch + sums_bytes_,
             addresses.results,

@@ -47,8 +47,7 @@ class PlainProduct {
     const int64_t inputs = product.matrix.inputs;
     const auto depth_at = [&](int64_t first) -> int {
       // Nothing has fetched the first slab, so it is kept short.
-      return min<int64_t>(min(slab_depth(product.rows), first ? kMaxSlabDepth : 32),
-                          inputs - first);
+      return min<int64_t>(min(product.slab_depth, first ? kMaxSlabDepth : 32), inputs - first);
     };
     for (int64_t first = 0; first < inputs; first += depth_at(first)) {
       multiply_slab(product, {first, depth_at(first), depth_at(first + depth_at(first))});
@@ -69,8 +68,13 @@ class PlainProduct {
                        (product.expert * product.matrix.inputs + slab.first) * stride;
     const int panels = ceil_div(product.columns, kPanelColumns);
     const int64_t end = slab.first + slab.depth;
-    Lookahead lookahead(weights + product.first_column + slab.depth * stride, run,
-                        stride / product.halves * sizeof(T));
+    const int64_t run_stride = stride / product.halves * sizeof(T);
+    // The thinnest slabs pass too quickly for the next alone to cover the memory's latency.
+    const int lead = max(slab.depth, 4);
+    if (slab.first == 0) {
+      Lookahead(weights + product.first_column, run, run_stride).fetch(lead * product.halves * run);
+    }
+    Lookahead lookahead(weights + product.first_column + lead * stride, run, run_stride);
     const int64_t steps =
         ceil_div(product.rows, kTileRows) * panels * ceil_div(slab.depth, Math::kDepth);
     lookahead.spread<kStepBytes>(slab.next_depth * run, steps);

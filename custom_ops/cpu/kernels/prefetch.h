@@ -23,6 +23,11 @@ class Lookahead {
     pace_ = min<int64_t>(ceil_div(bytes, steps * ceil_div(kStepBytes, kCacheLine)), kCacheLine);
   }
 
+  MOE_INLINE void fetch(int64_t bytes) {
+    pace_ = kCacheLine;
+    for (; bytes > 0; bytes -= kCacheLine) step<kCacheLine>();
+  }
+
   // Goes with a step that multiplies by kStepBytes of weights.
   template <int kStepBytes>
   MOE_INLINE void step() {

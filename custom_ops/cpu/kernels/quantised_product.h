@@ -79,9 +79,8 @@ class QuantisedProduct {
     auto* scales = reinterpret_cast<float*>(static_cast<char*>(product.scratch) + layout.scales);
 
     const uint8_t* start = weights + Format::column_offset(first_column, depth);
-    for (int64_t byte = 0; byte < depth / kRun * kRunBytes + kLeadBytes; byte += kCacheLine) {
-      __builtin_prefetch(start + byte);  // what no earlier panel can fetch
-    }
+    const int64_t lead = depth / kRun * kRunBytes + kLeadBytes;
+    Lookahead(start, lead, lead).fetch(lead);  // what no earlier panel can
     Panel panel{{}, scales, depth, group_size, static_cast<Operand*>(product.scratch), {}};
     for (int column = 0; column < product.columns; column += kTileVectors) {
       const int left = product.columns - column;
@@ -111,7 +110,6 @@ class QuantisedProduct {
     Tile<Math, kRows, kPass> tile{panel.kept};
     const uint8_t* ahead = panel.columns[0] + panel.depth / kRun * kRunBytes + kLeadBytes;
     const float* scales = panel.scales;
-
     Floats totals[kRows][kTileVectors] = {};
 
     for (int64_t k = 0, group_end = panel.group_size; k < panel.depth; ahead += kRunBytes) {
