@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.checks import verify
+from support.checks import is_nan, verify
 from support.problems import FP16, FP32, QUANTIZED_FORMATS, Problem, low_latency_layout
 
 from fastdeploy_moe import reference
@@ -47,9 +47,8 @@ def test_fp8_takes_any_size(matrix_backend, tokens, hidden, width):
 
 
 LONG_FP8_PROBLEMS = [
-    Problem(200, 1024, 512, experts=5, top_k=4, biases=True, skew=1),
-    Problem(100, 1040, 704, experts=4, top_k=3, dtype=FP16, activation="swigluoai"),
-    Problem(70, 1024, 2112, experts=4, top_k=4),
+    Problem(170, 1024, 1024, experts=9, top_k=8, biases=True, skew=1),
+    Problem(100, 1040, 2752, experts=4, top_k=3, dtype=FP16, activation="swigluoai"),
 ]
 
 
@@ -59,13 +58,16 @@ def test_long_fp8_batches(matrix_backend, problem):
     x = arguments["x"]
     x[0] *= 0
     x[1, :128] *= 2.0**-12
-    x[2, 5] = np.nan
     arguments["topk_idx"][3] = -1
     verify(matrix_backend, "moe_experts", arguments)
+    x[2, 5] = np.nan
+    spoilt = is_nan(matrix_backend.call("moe_experts", arguments))
+    assert spoilt[2].all()
+    assert not np.delete(spoilt, 2, axis=0).any()
 
 
 def test_a_long_fp8_batch_through_the_ffn(matrix_backend):
-    problem = Problem(hidden=1024, width=2048, counts=(150, 0, 50), quant_method="block_wise_fp8")
+    problem = Problem(hidden=1024, width=8192, counts=(110, 20), quant_method="block_wise_fp8")
     verify(matrix_backend, "moe_expert_ffn", problem.arguments("moe_expert_ffn"))
 
 

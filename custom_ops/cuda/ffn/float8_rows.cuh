@@ -46,40 +46,33 @@ __device__ __forceinline__ float best_shrinkage(const float2 (&values)[8], float
   return best;
 }
 
-template <class T>
-__device__ __forceinline__ void unpack(const uint4 (&vectors)[2], float2 (&values)[8]) {
+// Called by whole warps. Writes this lane's part of a block of row `row`, if it `exists`.
+template <class T, int kCandidates>
+__device__ __forceinline__ void store_as_float8(const uint4 (&vectors)[2], const Rows& to,
+                                                int64_t row, int block, bool exists) {
+  float2 values[8];
+  float largest = 1e-30f;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const auto pair = bit_cast<Vector<Pair<T>>>(vectors[i / 4]).at[i % 4];
     values[i] = {float(pair.x), float(pair.y)};
+    largest = fmaxf(largest, fmaxf(fabsf(values[i].x), fabsf(values[i].y)));
   }
-}
-
-// Called by whole warps. Writes this lane's part of a block of row `row`, if it `exists`, and
-// leaves in `values` what the rounding lost.
-template <int kCandidates>
-__device__ __forceinline__ void store_as_float8(float2 (&values)[8], const Rows& to, int64_t row,
-                                                int block, bool exists) {
-  float largest = 1e-30f;
-  for (const float2 pair : values) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
   float factor = __fdividef(
       kFloat8Max, across_float8_block(largest, [](float a, float b) { return fmaxf(a, b); }));
   if constexpr (kCandidates > 1) factor *= best_shrinkage<kCandidates>(values, factor);
 
-  const float scale = __fdividef(1.0f, factor);
   Vector<__nv_fp8x2_storage_t> bytes;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     bytes.at[i] = __nv_cvt_float2_to_fp8x2({values[i].x * factor, values[i].y * factor},
                                            __NV_SATFINITE, __NV_E4M3);
-    const float2 kept = __half22float2(__nv_cvt_fp8x2_to_halfraw2(bytes.at[i], __NV_E4M3));
-    values[i] = {values[i].x - kept.x * scale, values[i].y - kept.y * scale};
   }
   if (!exists) return;
   const int64_t index = row * to.float8_blocks() + block;
   const int part = lane_index() % kLanesPerFloat8Block;
   static_cast<uint4*>(to.data)[index * kLanesPerFloat8Block + part] = bit_cast<uint4>(bytes);
-  if (part == 0) to.scales[index] = scale;
+  if (part == 0) to.scales[index] = __fdividef(1.0f, factor);
 }
 
 }  // namespace moe::cuda

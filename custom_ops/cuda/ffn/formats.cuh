@@ -102,7 +102,7 @@ struct Boxed {
 };
 
 // Rows that start anywhere are fetched as the aligned vectors that cover them, and the reader skips
-// the bytes in front. Bytes outside the tensor are never used, and share a vector with some inside.
+// the bytes in front. The matrix's last vector is cut short, since memory may end there.
 template <int kRowBytes>
 struct Unaligned {
   static constexpr bool kBoxed = false;
@@ -130,6 +130,8 @@ struct Unaligned {
   // A thread keeps to rows 16 apart, which all have the same number of bytes in front.
   template <int kThreads>
   static __device__ void copy(char* to, const Source& source) {
+    if (source.rows_left <= 64 && source.bytes_left <= kPitch)
+      return copy_end<kThreads>(to, source);
     for_each_vector<16, kPitch / kVectorBytes, kThreads>([&](int first_row, int vector) {
       const int byte = vector * kVectorBytes - source.skip(first_row);
       const int rows = byte < source.bytes_left ? source.rows_left : 0;
@@ -140,6 +142,20 @@ struct Unaligned {
                           reinterpret_cast<const void*>(from + row * source.row_bytes),
                           first_row + row < rows);
       }
+    });
+  }
+
+  template <int kThreads>
+  static __device__ void copy_end(char* to, const Source& source) {
+    for_each_vector<64, kPitch / kVectorBytes, kThreads>([&](int row, int vector) {
+      const int byte = vector * kVectorBytes - source.skip(row);
+      const int bytes =
+          row < source.rows_left && source.bytes_left > 0 ? source.bytes_left - byte : 0;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                       shared_address(to + row * kPitch + vector * kVectorBytes)),
+                   "l"(source.first + row * source.row_bytes + byte),
+                   "r"(max(0, min(bytes, kVectorBytes)))
+                   : "memory");
     });
   }
 };

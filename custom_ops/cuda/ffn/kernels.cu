@@ -41,18 +41,12 @@ Kernels quantized_kernels(Workload workload, bool hopper) {
   return kernels;
 }
 
-// Rounding the tokens to FP8 costs 3.5% of each output, and rounding the activations takes that to
-// 4.1%. The worst rows lose more, unless they average over many features. To keep those within 5%,
-// narrow experts get a second FP8 term for their activations, and the narrowest stay in 16 bits.
-int float8_terms(const ExpertWeights& weights, Workload workload) {
-  constexpr int kLeastRowsPerExpert = 64, kLeastHidden = 1024, kFeaturesForTwoTerms = 2048,
-                kFeaturesForOne = 8192;
-  const int64_t features = workload.top_k * weights.width();
-  if (workload.rows_per_expert < kLeastRowsPerExpert || weights.hidden() < kLeastHidden ||
-      features < kFeaturesForTwoTerms || weights.width() % kStripColumns != 0) {
-    return 0;
-  }
-  return features < kFeaturesForOne ? 2 : 1;
+// FP8 activations pay once there are too many rows to hide behind the weights. They cost 4.2% of
+// the average output. The worst rows lose more, and over 5% unless they add up this many features.
+bool wants_float8_inputs(const ExpertWeights& weights, Workload workload) {
+  constexpr int kLeastRowsPerExpert = 64, kLeastHidden = 1024, kLeastFeatures = 8192;
+  return workload.rows_per_expert >= kLeastRowsPerExpert && weights.hidden() >= kLeastHidden &&
+         workload.top_k * weights.width() >= kLeastFeatures && weights.width() % kStripColumns == 0;
 }
 
 template <class T>
@@ -68,9 +62,9 @@ Kernels kernels_for(const ExpertWeights& weights, Workload workload, bool hopper
       return quantized_kernels<Integer<T, 4>>(workload, hopper);
     case WeightFormat::kFloat8:
       if (!aligned(1)) return portable_kernels<Float8Unaligned<T>>();
-      if (const int terms = float8_terms(weights, workload); terms && hopper) {
+      if (hopper && wants_float8_inputs(weights, workload)) {
         return {hopper::Ffn<Float8Direct<T>>::tile_rows, hopper::Ffn<Float8Direct<T>>::launch,
-                nullptr, terms};
+                nullptr, true};
       }
       return quantized_kernels<Float8<T>>(workload, hopper);
     default:

@@ -36,8 +36,7 @@ struct Kernels {
   int (*tile_rows)(Workload);
   void (*ffn)(const Gpu&, const FfnProblem&);
   void (*gemv)(const Gpu&, const ExpertsTask&, const hopper::gemv::Plan&, float*);  // may be absent
-  // If not zero, the kernel takes FP8 tokens, and this many FP8 terms make up each activation.
-  int float8_terms = 0;
+  bool float8_inputs = false;
 };
 
 // The kernels for this GPU and these weights, which may be pointed at an aligned copy.

@@ -13,26 +13,23 @@ constexpr int kInputScaleCandidates = 6;
 // The layout of scratch rows, before they have memory.
 class RowsLayout {
  public:
-  RowsLayout(int64_t rows, int64_t columns, int float8_terms)
-      : rows_(rows), float8_terms_(float8_terms) {
+  RowsLayout(int64_t rows, int64_t columns, bool float8) : rows_(rows), float8_(float8) {
     // Rows that start on a cache line, or at least a sector, are quicker to read and write.
     int64_t multiple = kSwizzleBytes / 2;
     while (multiple > kHalvesPerVector &&
-           2 * rows * (round_up(columns, multiple) - columns) > kSpareBytes / 2)
+           2 * rows * (round_up(columns, multiple) - columns) > kSpareBytes / 2) {
       multiple /= 2;
-    pitch_ = float8_terms ? float8_terms * round_up(columns, kFloat8Block) / 2
-                          : round_up(columns, multiple);
+    }
+    pitch_ = float8 ? round_up(columns, kFloat8Block) / 2 : round_up(columns, multiple);
   }
 
   int64_t bytes() const {
-    return data_bytes() + (float8_terms_ ? data_bytes() / kFloat8Block * sizeof(float) : 0);
+    return data_bytes() + (float8_ ? data_bytes() / kFloat8Block * sizeof(float) : 0);
   }
 
   Rows at(void* data) const {
-    return {
-        data, pitch_,
-        float8_terms_ ? reinterpret_cast<float*>(static_cast<char*>(data) + data_bytes()) : nullptr,
-        float8_terms_ == 2};
+    return {data, pitch_,
+            float8_ ? reinterpret_cast<float*>(static_cast<char*>(data) + data_bytes()) : nullptr};
   }
   Rows allocate(Workspace& workspace) const { return at(workspace.allocate(bytes())); }
 
@@ -40,7 +37,7 @@ class RowsLayout {
   int64_t data_bytes() const { return 2 * rows_ * pitch_; }
 
   int64_t rows_, pitch_;
-  int float8_terms_;  // none for 16-bit rows
+  bool float8_;
 };
 
 // A vector of a row that may start anywhere, with zeros past its end.
@@ -72,10 +69,8 @@ __global__ void __launch_bounds__(RowGrid::kThreads)
   const uint16_t* row = from + min(grid.token(), grid.tokens - 1) * columns;
   const uint4 vectors[] = {load_vector(row, first, columns),
                            load_vector(row, first + kHalvesPerVector, columns)};
-  float2 values[8];
-  unpack<T>(vectors, values);
-  store_as_float8<kInputScaleCandidates>(values, to, grid.token(), first / kFloat8Block,
-                                         grid.has_work());
+  store_as_float8<T, kInputScaleCandidates>(vectors, to, grid.token(), first / kFloat8Block,
+                                            grid.has_work());
 }
 
 void convert_input(const Gpu& gpu, const ExpertWeights& weights, const FfnInput& input,
@@ -100,9 +95,9 @@ FfnPlan::FfnPlan(const Gpu& gpu, Workspace& workspace, const Kernels& kernels,
   problem_.schedule = static_cast<Schedule*>(
       workspace.allocate(sizeof(Schedule) + problem_.most_row_tiles() * sizeof(RowTile)));
   const int64_t hidden = weights.hidden();
-  const bool float8 = kernels.float8_terms > 0;
-  const RowsLayout activated_layout(rows, weights.width(), kernels.float8_terms),
-      result_layout(rows, hidden, 0);
+  const bool float8 = kernels.float8_inputs;
+  const RowsLayout activated_layout(rows, weights.width(), float8),
+      result_layout(rows, hidden, false);
   const Rows activated = activated_layout.allocate(workspace);
   const Rows result = output ? Rows{output, hidden} : result_layout.allocate(workspace);
 

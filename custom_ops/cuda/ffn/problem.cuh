@@ -39,9 +39,8 @@ struct alignas(16) Schedule {
 // 16-bit rows that start on 16-byte boundaries. Those read by cp.async are padded with zeros.
 struct Rows {
   void* data;
-  int64_t pitch;        // in elements
-  float* scales;        // if given, each element is two FP8 values, and these are [rows, blocks]
-  bool has_remainders;  // each FP8 block is followed by another, of what rounding left over
+  int64_t pitch;  // in elements
+  float* scales;  // if given, each element is two FP8 values, and these are [rows, blocks]
 
   MOE_INLINE int float8_blocks() const { return pitch / (kFloat8Block / 2); }
 };

@@ -7,14 +7,12 @@ namespace moe::cuda {
 
 // Eight lanes copy a row's 128 bytes, and go on to another row in each pass.
 //
-// The addresses of a batch of passes are in registers together. Computed on the spot, they would
-// all go through one pair of registers, and each copy would stall on the one before. If a tile
-// takes several batches, the addresses wait in shared memory.
+// The rows' addresses wait in shared memory and are read a batch at a time. Computed on the spot,
+// they would all pass through one pair of registers, and each copy would stall on the one before.
 template <int kThreads, int kMostRows, int kBatch>
 class TokenGather {
   static constexpr int kRowsPerPass = kThreads / 8;
   static constexpr int kPasses = round_up(ceil_div(kMostRows, kRowsPerPass), kBatch);
-  static constexpr bool kOneBatch = kPasses == kBatch;
   static_assert(kRowsPerPass % 8 == 0, "a thread's rows must share one swizzle");
 
  public:
@@ -34,36 +32,39 @@ class TokenGather {
             static_cast<const char*>(product.input.data) + 2 * source * product.input.pitch;
     }
     __syncwarp();
-    if constexpr (kOneBatch) read_addresses(0, 0);
   }
 
-  // Called for blocks 0, kBlocks, 2*kBlocks and so on. Rows past the tile's end keep what they
-  // held: no other row's result depends on them.
-  template <int kBlocks = 1>
-  __device__ __forceinline__ void copy(char* to, int block, int block_bytes = 0) {
+  // Calls await_room() before it writes. Rows past the tile's end keep what they held: no other
+  // row's result depends on them.
+  template <int kBlocks, class AwaitRoom>
+  __device__ void copy(char* to, int block, int block_bytes, AwaitRoom await_room) const {
     const int input = block * kBlockDepth + vector() * kHalvesPerVector;
     to += swizzled(row_of(0), vector());
-    if constexpr (kOneBatch) {
-      for (const char*& from : from_) advance(from, block == 0 ? input : kBlocks * kBlockDepth);
-    } else {
-      read_addresses(0, input);
-    }
+    int first = 0;
 #pragma unroll 1
-    for (int first = 0;;) {
+    do {
+      const char* from[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        // Written out, or the compiler moves each sum down to its copy.
+        asm volatile("mad.wide.s32 %0, %1, 2, %2;"
+                     : "=l"(from[i])
+                     : "r"(input), "l"(addresses_[first + i]));
+      }
+      if (first == 0) await_room();
       const int rows_left = rows_ - row_of(first);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (kBlocks > 1 && (first + i) * kRowsPerPass >= rows_) break;
+        if (i * kRowsPerPass >= rows_left) continue;
 #pragma unroll
-        for (int b = 0; b < kBlocks && i * kRowsPerPass < rows_left; ++b) {
+        for (int b = 0; b < kBlocks; ++b) {
           copy_vector_async(to + b * block_bytes + i * kRowsPerPass * kSwizzleBytes,
-                            from_[i] + b * kSwizzleBytes, input + b * kBlockDepth < inputs_);
+                            from[i] + b * kSwizzleBytes, input + b * kBlockDepth < inputs_);
         }
       }
-      if (kOneBatch || (first += kBatch) * kRowsPerPass >= rows_) return;
       to += kBatch * kRowsPerPass * kSwizzleBytes;
-      read_addresses(first, input);
-    }
+    } while ((first += kBatch) * kRowsPerPass < rows_);
   }
 
  private:
@@ -72,20 +73,9 @@ class TokenGather {
     return pass * kRowsPerPass + threadIdx.x % kThreads / 8;
   }
 
-  // Written out, or the compiler scatters the halves of the sum over unpaired registers.
-  static __device__ void advance(const char*& address, int elements) {
-    asm("mad.wide.s32 %0, %1, 2, %0;" : "+l"(address) : "r"(elements));
-  }
-
-  __device__ __forceinline__ void read_addresses(int first_pass, int input) {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) advance(from_[i] = addresses_[first_pass + i], input);
-  }
-
   const char** addresses_;
   int inputs_;
   int rows_;
-  const char* from_[kBatch];
 };
 
 }  // namespace moe::cuda

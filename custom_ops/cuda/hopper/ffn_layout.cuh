@@ -40,6 +40,7 @@ inline constexpr int kMostRows = kIsPlain<Format>              ? kMostPlainRows
                                  : Format::kFloat8Inputs       ? 96
                                                                : 160;
 
+// Whether the teams can leave the other warps 56 registers rather than 40.
 template <class Format>
 inline constexpr bool kHasSpareRegisters = !Format::kScaled || kMostRows<Format> <= 96;
 
@@ -85,7 +86,9 @@ struct Parameters {
 
 template <class Format>
 using Gather = TokenGather<kTokenThreads, kMostRows<Format>,
-                           kHasSpareRegisters<Format> ? (kMostRows<Format> == 96 ? 12 : 8) : 4>;
+                           Format::kFloat8Inputs        ? 6
+                           : kHasSpareRegisters<Format> ? 8
+                                                        : 4>;
 
 struct alignas(kVectorBytes) Control {
   StageBarriers weights[kTeams][kMostStages];

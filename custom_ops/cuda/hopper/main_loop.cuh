@@ -76,6 +76,7 @@ class MainLoop {
       weights_.wait_until_full();
       tokens_.wait_until_full();
       body(stage);
+      __syncwarp();
       weights_.release();
       tokens_.release();
       weights_.advance();

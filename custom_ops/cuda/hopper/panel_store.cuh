@@ -69,14 +69,8 @@ class PanelStore {
           vectors[i] = *reinterpret_cast<const uint4*>(memory_.output(alone ? team_ : half, slot) +
                                                        swizzled(row, part % 4 * 2 + i));
         }
-        float2 values[8];
-        unpack<T>(vectors, values);
-        const int terms = 1 + to.has_remainders;
-#pragma unroll 1
-        for (int term = 0; term < terms; ++term) {
-          store_as_float8<1>(values, to, tile.first_row + first + row,
-                             panel / kTeams * terms + term, first + row < tile.rows);
-        }
+        store_as_float8<T, 1>(vectors, to, tile.first_row + first + row, panel / kTeams,
+                              first + row < tile.rows);
       }
     }
     synchronize();

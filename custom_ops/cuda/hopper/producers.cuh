@@ -26,9 +26,7 @@ __device__ void produce_weights(const Parameters& p, const SharedMemory<Format>&
           phase.weights, p.weight_cache_hint, pipe, memory.strips(team, pipe.stage()),
           memory.scales(team, pipe.stage()), [&](int i) {
             const int block = stage * kBlocksPerStage<Format> + i / kStrips;
-            return strip_of<Format>(
-                phase.product, tile.expert, panel, i % kStrips,
-                Format::kFloat8Inputs && phase.product.input.has_remainders ? block / 2 : block);
+            return strip_of<Format>(phase.product, tile.expert, panel, i % kStrips, block);
           });
     }
   }
@@ -76,7 +74,6 @@ __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMem
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, pipe.advance()) {
       scheduler.before_stage(stages - stage, stages);
-      pipe.wait_until_empty();
       fill(memory.tokens(pipe.stage()), stage * kBlocks);
       scales.copy(memory.token_scales(pipe.stage()), stage);
       pipe.mark_full_after_copies();
@@ -84,9 +81,10 @@ __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMem
   };
 
   if (phase.product.source_rows) {
-    Gather<Format> gather(phase.product, tile.first_row, tile.rows, memory.token_addresses());
+    const Gather<Format> gather(phase.product, tile.first_row, tile.rows, memory.token_addresses());
     return for_each_stage([&](char* to, int block) {
-      gather.template copy<kBlocks>(to, block, p.token_block_bytes);
+      gather.template copy<kBlocks>(to, block, p.token_block_bytes,
+                                    [&] { pipe.wait_until_empty(); });
     });
   }
 
@@ -99,6 +97,7 @@ __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMem
   const int first_row = threadIdx.x % kTokenThreads / kWarp * RowMap::kBoxRows;
   const int boxes = ceil_div(tile.rows - first_row, kRowsPerTurn);
   for_each_stage([&](char* to, int block) {
+    pipe.wait_until_empty();
     if (boxes > 0 && cute::elect_one_sync()) {
       pipe.expect_bytes(kBlocks * boxes * RowMap::kBoxBytes);
 #pragma unroll 1
