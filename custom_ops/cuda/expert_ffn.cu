@@ -49,12 +49,12 @@ struct RowCounts {
 
 // The first block writes the schedule. All of them fill the rows that no tile will.
 __global__ void __launch_bounds__(kSortThreads)
-    schedule_kernel(RowCounts counts, Schedule* schedule, int tile_rows, Rows result) {
+    schedule_kernel(RowCounts counts, Schedule* schedule, RowTiling tiling, Rows result) {
   await_inputs();
   admit_next_kernel();
   const bool valid = counts.all_valid();
   if (blockIdx.x == 0) {
-    write_schedule(schedule, counts.experts, tile_rows,
+    write_schedule(schedule, counts.experts, tiling,
                    [&](int expert) { return valid ? counts.range_of(expert) : RowRange{}; });
   }
   const uint32_t filler = valid ? 0 : kNanBits * 0x10001u;
@@ -123,7 +123,7 @@ void run(const FfnTask& task, Workspace& workspace, Queue queue) {
   const FfnPlan ffn(gpu, workspace, kernels, weights, {task.input, task.rows, nullptr}, workload,
                     in_place ? task.output : nullptr);
   const int64_t fill_blocks = std::min<int64_t>(ceil_div(task.rows, 64), gpu.multiprocessors());
-  gpu.launch(schedule_kernel, {fill_blocks, kSortThreads}, counts, ffn.schedule(), ffn.tile_rows(),
+  gpu.launch(schedule_kernel, {fill_blocks, kSortThreads}, counts, ffn.schedule(), ffn.tiling(),
              ffn.result());
   ffn.run();
   if (in_place) return;

@@ -60,14 +60,14 @@ struct HeadStart {
 // One block more than there are chunks writes the schedule while the others place their slots.
 __global__ void __launch_bounds__(kSortThreads, 2)
     sort_kernel(Choices choices, Chunks chunks, SortedSlots sorted, Schedule* schedule,
-                int tile_rows, HeadStart head_start) {
+                RowTiling tiling, HeadStart head_start) {
   if (blockIdx.x > chunks.count) return head_start.fetch(choices, blockIdx.x - chunks.count - 1);
   BlockSort sort(choices, chunks, blockIdx.x);
   await_inputs();
   admit_next_kernel();
   sort.count_and_scan();
   if (blockIdx.x == chunks.count) {
-    write_schedule(schedule, choices.local_experts, tile_rows, [&](int expert) {
+    write_schedule(schedule, choices.local_experts, tiling, [&](int expert) {
       return RowRange{sort.first_row(expert), sort.count(expert)};
     });
     return;
@@ -104,8 +104,8 @@ void run(const ExpertsTask& given, Workspace& workspace, Queue queue) {
   gpu.launch(sort_kernel,
              {chunks.count + 1 + head_start.blocks, kSortThreads,
               BlockSort::shared_bytes(choices.local_experts)},
-             choices, chunks, SortedSlots{token_of_row, row_of_slot}, ffn.schedule(),
-             ffn.tile_rows(), head_start);
+             choices, chunks, SortedSlots{token_of_row, row_of_slot}, ffn.schedule(), ffn.tiling(),
+             head_start);
   ffn.run();
 
   CombineTask sum{};

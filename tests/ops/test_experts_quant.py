@@ -48,7 +48,8 @@ def test_fp8_takes_any_size(matrix_backend, tokens, hidden, width):
 
 LONG_FP8_PROBLEMS = [
     Problem(170, 1024, 1024, experts=9, top_k=8, biases=True, skew=1),
-    Problem(100, 1040, 2752, experts=4, top_k=3, dtype=FP16, activation="swigluoai"),
+    Problem(100, 1040, 2752, experts=4, top_k=3, dtype=FP16),
+    Problem(70, 1024, 2048, experts=4, top_k=4, activation="swigluoai"),
 ]
 
 

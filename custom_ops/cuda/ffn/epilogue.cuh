@@ -49,8 +49,7 @@ __device__ __forceinline__ void scale_and_add_bias(const Product& product, int e
 // two 8x8 pieces, transposed: a lane has column lane/4 of rows 2*(lane%4) and the next.
 template <Epilogue kEpilogue>
 struct Output {
-  static constexpr bool kIsActivation = kEpilogue != Epilogue::kLinear;
-  static constexpr int kBoxes = kIsActivation ? 1 : kStrips;
+  static constexpr int kBoxes = kEpilogue == Epilogue::kLinear ? kStrips : 1;
 
   static __device__ int box_column(int panel, int box) {
     return (panel * kBoxes + box) * kStripColumns;

@@ -46,7 +46,8 @@ Kernels quantized_kernels(Workload workload, bool hopper) {
 bool wants_float8_inputs(const ExpertWeights& weights, Workload workload) {
   constexpr int kLeastRowsPerExpert = 64, kLeastHidden = 1024, kLeastFeatures = 8192;
   return workload.rows_per_expert >= kLeastRowsPerExpert && weights.hidden() >= kLeastHidden &&
-         workload.top_k * weights.width() >= kLeastFeatures && weights.width() % kStripColumns == 0;
+         workload.top_k * weights.width() >= kLeastFeatures &&
+         weights.width() % kStripColumns == 0 && weights.activation == Activation::kSwiglu;
 }
 
 template <class T>

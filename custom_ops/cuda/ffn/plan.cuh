@@ -22,7 +22,9 @@ class FfnPlan {
 
   // To be filled by write_schedule before run().
   Schedule* schedule() const { return problem_.schedule; }
-  int tile_rows() const { return problem_.tile_rows; }
+  RowTiling tiling() const {
+    return {problem_.tile_rows, problem_.up.input.scales ? kFloat8RowStep : kRowStep};
+  }
 
   void run() const { launch_(gpu_, problem_); }
   Rows result() const { return problem_.down.output; }

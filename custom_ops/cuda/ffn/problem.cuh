@@ -9,6 +9,7 @@
 namespace moe::cuda {
 
 inline constexpr int kRowStep = 8;
+inline constexpr int kFloat8RowStep = 64;  // with FP8 tokens, which are the M operand
 inline constexpr int kStripColumns = 64;
 inline constexpr int kStrips = 2;
 inline constexpr int kPanelColumns = kStrips * kStripColumns;
@@ -25,6 +26,11 @@ struct alignas(16) RowTile {
   int first_row;
   int rows;
   int finished_panels;  // of the first product; the second waits for them
+};
+
+struct RowTiling {
+  int most;  // rows in a tile
+  int step;
 };
 
 // Written on the GPU, since the host never learns how many rows each expert has.

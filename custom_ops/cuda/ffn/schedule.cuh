@@ -11,17 +11,18 @@ struct RowRange {
   int count;
 };
 
-// Run by one block. An expert's tiles are as equal as steps of 8 allow, so none is left thin.
+// Run by one block. An expert's tiles are as equal as the step allows, so none is left thin.
 template <class RangeOf>
-__device__ void write_schedule(Schedule* schedule, int experts, int tile_rows, RangeOf range_of) {
+__device__ void write_schedule(Schedule* schedule, int experts, RowTiling tiling,
+                               RangeOf range_of) {
   const auto tiles_of = [&](int expert) {
-    return int(ceil_div(unsigned(range_of(expert).count), unsigned(tile_rows)));
+    return int(ceil_div(unsigned(range_of(expert).count), unsigned(tiling.most)));
   };
   const int total = scan_experts(experts, tiles_of, [&](int expert, int first_tile) {
     auto [first, count] = range_of(expert);
     RowTile* tile = schedule->tiles() + first_tile;
     for (unsigned left = tiles_of(expert); left > 0; --left) {
-      const int rows = min(count, round_up(int(ceil_div(unsigned(count), left)), kRowStep));
+      const int rows = min(count, round_up(int(ceil_div(unsigned(count), left)), tiling.step));
       *tile++ = {expert, first, rows, 0};
       first += rows;
       count -= rows;

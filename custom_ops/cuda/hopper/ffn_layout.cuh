@@ -37,12 +37,12 @@ inline constexpr int kMostPlainRows = 192;
 template <class Format>
 inline constexpr int kMostRows = kIsPlain<Format>              ? kMostPlainRows
                                  : kBlocksPerStage<Format> > 1 ? 64
-                                 : Format::kFloat8Inputs       ? 96
+                                 : Format::kFloat8Inputs       ? 128
                                                                : 160;
 
 // Whether the teams can leave the other warps 56 registers rather than 40.
 template <class Format>
-inline constexpr bool kHasSpareRegisters = !Format::kScaled || kMostRows<Format> <= 96;
+inline constexpr bool kHasSpareRegisters = !Format::kScaled || kMostRows<Format> <= 128;
 
 template <class Format>
 __device__ __forceinline__ int stages_of(const Product& product) {
@@ -85,10 +85,7 @@ struct Parameters {
 };
 
 template <class Format>
-using Gather = TokenGather<kTokenThreads, kMostRows<Format>,
-                           Format::kFloat8Inputs        ? 6
-                           : kHasSpareRegisters<Format> ? 8
-                                                        : 4>;
+using Gather = TokenGather<kTokenThreads, kMostRows<Format>, kHasSpareRegisters<Format> ? 8 : 4>;
 
 struct alignas(kVectorBytes) Control {
   StageBarriers weights[kTeams][kMostStages];
@@ -108,7 +105,7 @@ class SharedMemory {
       kSharedBytes - kOutputBytes - sizeof(Control) - sizeof(Addresses);
   static constexpr int kBytesPerWeightStage = kTeams * (Loader::kBytes + Loader::kScalesBytes);
   static constexpr int kTokenScaleBytes =
-      Format::kFloat8Inputs ? round_up(kMostRows<Format>, kTokenThreads) * sizeof(float) : 0;
+      Format::kFloat8Inputs ? kMostRows<Format> * sizeof(float) : 0;
 
   __device__ SharedMemory(char* base, const Parameters& parameters) : base_(base), p_(parameters) {}
 
@@ -130,8 +127,8 @@ class SharedMemory {
   __device__ char* scales(int team, int stage) const {
     return strips(0, p_.weight_stages) + (stage * kTeams + team) * Loader::kScalesBytes;
   }
-  __device__ char* token_scales(int stage) const {
-    return scales(0, p_.weight_stages) + stage * kTokenScaleBytes;
+  __device__ float* token_scales(int stage) const {
+    return reinterpret_cast<float*>(scales(0, p_.weight_stages) + stage * kTokenScaleBytes);
   }
 
   __device__ Pipe weight_pipe(int team) const {

@@ -45,21 +45,17 @@ class TokenScales {
     }
   }
 
-  __device__ void copy(char* to, int block) const {
+  __device__ void copy(float* to, int block) const {
 #pragma unroll
     for (int i = 0; i < kEach; ++i)
-      __pipeline_memcpy_async(to + place_of(row_of(i)) * sizeof(float), from_[i] + block,
-                              sizeof(float));
+      __pipeline_memcpy_async(to + row_of(i), from_[i] + block, sizeof(float));
   }
 
  private:
-  static constexpr int kEach =
-      Format::kFloat8Inputs ? ceil_div(kMostRows<Format>, kTokenThreads) : 0;
+  static constexpr int kEach = Format::kFloat8Inputs ? kMostRows<Format> / kTokenThreads : 0;
   static __device__ int row_of(int i) { return i * kTokenThreads + threadIdx.x % kTokenThreads; }
-  // Of every 16 rows, a lane of a team has four. Side by side, it reads them in one go.
-  static __device__ int place_of(int row) { return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2; }
 
-  const float* from_[kEach + 1];
+  std::array<const float*, kEach> from_;
 };
 
 // Tokens that lie scattered are gathered by both warps. Consecutive rows are a job for TMA.

@@ -1,8 +1,8 @@
 // Four warps that multiply a panel of weights by a tile's tokens and store the result.
 #pragma once
 
-#include "cuda/hopper/main_loop.cuh"
-#include "cuda/hopper/panel_store.cuh"
+#include "cuda/hopper/float8_panel.cuh"
+#include "cuda/hopper/panel.cuh"
 #include "cuda/hopper/scheduler.cuh"
 
 namespace moe::cuda::hopper {
@@ -32,37 +32,28 @@ class PendingReport {
 template <class Format>
 __device__ __forceinline__ void run_team(const Parameters& p, const SharedMemory<Format>& memory,
                                          Member member) {
-  constexpr int kRows = kMostRows<Format>;
   TileQueue queue(memory.control());
-  MainLoop<Format> main_loop(memory, member);
-  PanelStore<Format> outputs(memory, member);
+  StageReader<Format> stages(memory, member);
+  OutputSlots<Format> slots(memory, member);
   PendingReport report(p);
   while (true) {
     const Tile tile = queue.pop();
-    const int panel = tile.panel_of(member.team);
+    const int index = tile.panel_of(member.team);
     // A tile of the second product may be waiting for this very report.
-    if (tile.phase != kUp || panel < 0) report.send();
+    if (tile.phase != kUp || index < 0) report.send();
     if (tile.phase == kDone) break;
 
     const PhaseParameters& phase = p.phases[tile.phase];
-    const Product& product = phase.product;
-    if (panel < 0) {
-      main_loop.pass_tokens_by(product);
+    if (index < 0) {
+      stages.pass_tokens_by(phase.product);
       continue;
     }
-    prefetch_scale_and_bias<Format>(product, tile.expert, panel);
-    Sums<kRows> sums;
-    main_loop.multiply(product, tile, panel, sums, [&] { report.send(); });
+    prefetch_scale_and_bias<Format>(phase.product, tile.expert, index);
+    std::conditional_t<Format::kFloat8Inputs, Float8Panel<Format>, Panel<Format>> panel(phase, tile,
+                                                                                        index);
+    panel.multiply(stages, [&] { report.send(); });
     report.send();
-
-    scale_and_add_bias<Format, kRows>(product, tile.expert, panel, sums);
-    with_output(product.epilogue, [&](auto output) {
-      if constexpr (Format::kFloat8Inputs && output.kIsActivation) {
-        outputs.store_float8(output, product.output, tile, panel, sums);
-      } else {
-        outputs.store(output, phase, tile, panel, sums);
-      }
-    });
+    panel.store(slots, memory, member);
     if (tile.phase == kUp && member.leads()) report.hold(tile.row_tile);
   }
   cute::tma_store_wait<0>();

@@ -11,6 +11,7 @@ class Tuning {
   // Room for a busy expert, yet small enough to leave stages for the weights. An expert with still
   // more rows just gets more tiles.
   static int tile_rows(Workload workload) {
+    if (Format::kFloat8Inputs) return kMostRows<Format>;
     const double busy = kBlocksPerStage<Format> > 1 ? 2 * workload.rows_per_expert
                                                     : 2.5 * workload.rows_per_expert + 16;
     const int64_t rows = std::min<int64_t>(std::ceil(busy), workload.rows);

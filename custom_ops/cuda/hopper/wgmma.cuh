@@ -1,4 +1,4 @@
-// wgmma for a strip of 64 weight columns, 32 bytes of inputs deep, and kRows tokens.
+// wgmma of 64 by kRows sums, 32 bytes of inputs deep.
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // every multiple of 8
@@ -24,11 +24,11 @@ inline constexpr int kStepAcrossRows = kMmaDepth * kSwizzleBytes / 16;
 template <class T, int kRows>
 class Wgmma {
  public:
-  static __device__ __forceinline__ void run(uint64_t weights, uint64_t tokens, float* sums,
+  static __device__ __forceinline__ void run(uint64_t m_side, uint64_t n_side, float* sums,
                                              bool add) {
     using Op = decltype(gmma::ss_op_selector<Element, Element, float, Shape,
                                              kIsFloat8 ? gmma::Major::K : gmma::Major::MN>());
-    issue<Op>(Registers{}, sums, add, weights, tokens);
+    issue<Op>(Registers{}, sums, add, m_side, n_side);
   }
 
   static __device__ __forceinline__ void run(const uint32_t (&weights)[4], uint64_t tokens,
