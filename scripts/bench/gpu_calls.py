@@ -14,10 +14,10 @@ def route(batch: Batch) -> Any:
 
 
 def fused_layer(batch: Batch, **options: Any) -> torch.Tensor:
+    ids, slot_weights = route(batch)
     weights = batch.weights
-    return moe.moe_experts(
-        batch.x, *route(batch), weights.up_gate, weights.down, **weights.options(), **options
-    )
+    options |= weights.options()
+    return moe.moe_experts(batch.x, ids, slot_weights, weights.up_gate, weights.down, **options)
 
 
 def dispatch(batch: Batch) -> tuple[torch.Tensor, ...]:

@@ -78,7 +78,7 @@ def layer(options: argparse.Namespace) -> None:
     all_times = {}
 
     def row(name: str, tokens: int, batches: list[Batch]) -> Row:
-        layers = {
+        layers: dict[str, Layer] = {
             "ours": gpu_calls.fused_layer,
             "three ops": gpu_calls.three_ops,
             "grouped_mm": gpu_peers.grouped_mm_layer,

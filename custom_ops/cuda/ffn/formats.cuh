@@ -147,15 +147,16 @@ struct Unaligned {
 
   template <int kThreads>
   static __device__ void copy_end(char* to, const Source& source) {
+    const int64_t end = (source.rows_left - 1) * source.row_bytes + source.bytes_left;
     for_each_vector<64, kPitch / kVectorBytes, kThreads>([&](int row, int vector) {
-      const int byte = vector * kVectorBytes - source.skip(row);
-      const int bytes =
-          row < source.rows_left && source.bytes_left > 0 ? source.bytes_left - byte : 0;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                       shared_address(to + row * kPitch + vector * kVectorBytes)),
-                   "l"(source.first + row * source.row_bytes + byte),
-                   "r"(max(0, min(bytes, kVectorBytes)))
-                   : "memory");
+      const int64_t offset = row * source.row_bytes + vector * kVectorBytes - source.skip(row);
+      const char* from = reinterpret_cast<const char*>(source.first + offset);
+      char* place = to + row * kPitch + vector * kVectorBytes;
+      const int64_t bytes = row < source.rows_left ? end - offset : 0;
+      if (bytes <= 0 || bytes >= kVectorBytes) return copy_vector_async(place, from, bytes > 0);
+#pragma unroll 1
+      for (int i = 0; i < kVectorBytes; ++i) place[i] = i < bytes ? from[i] : 0;
+      __threadfence_block();
     });
   }
 };
