@@ -13,8 +13,8 @@ FOUR_SHAPES = ["granite", "qwen3_30b", "ernie_21b", "ernie_300b_tp8"]
 # Each table, with its default shapes and token counts.
 TABLES = {
     "peers": (cpu_layers.peers, FOUR_SHAPES, [1, 8, 64, 512, 2048]),
-    "types": (cpu_layers.types, FOUR_SHAPES[:2], [1, 8, 64, 512, 2048]),
-    "quantised": (cpu_layers.quantised, FOUR_SHAPES, [1, 8]),
+    "types": (cpu_layers.types, FOUR_SHAPES[:1], [1, 8, 64, 512, 2048]),
+    "quantised": (cpu_layers.quantised, FOUR_SHAPES[:2], [1, 8]),
     "overhead": (cpu_ops.overhead, [], []),
     "small-ops": (cpu_ops.small_ops, FOUR_SHAPES[:2], [1, 64, 2048, 20480]),
     "growth": (cpu_ops.growth, FOUR_SHAPES[:2], [2048, 20480]),

@@ -8,15 +8,16 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from .cpu_problems import Batch, Contender, Layer, parse_shape
+from .cpu_problems import Batch, Contender, Layer
 from .cpu_worker import ENVIRONMENT, Worker, batch_count
-from .shapes import LayerShape
+from .shapes import LayerShape, parse_shape
+from .tables import print_table
 
 TURNS = 5
 # PyTorch's loop, which sums in 16 bits, comes close to this.
@@ -37,17 +38,6 @@ class Cell:
     tokens: int
     experts_hit: float
     seconds: dict[str, float]
-
-
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(f"{c:.2f}" if isinstance(c, float) else str(c) for c in cells), "|")
-    sys.stdout.flush()
-
-
-def print_header(*names: str) -> None:
-    print()
-    print_row(*names)
-    print("|" + "---|" * len(names))
 
 
 def check(name: str, layer: Layer, batch: Batch, rows: list[list[float]]) -> None:
@@ -81,17 +71,6 @@ def race(contenders: dict[str, Contender], options: argparse.Namespace) -> Itera
                     seconds[name] = statistics.median(s for t in turns for s in t[name]["seconds"])
                 hit = statistics.mean(len(np.unique(batch.ids)) for batch in batches)
                 yield Cell(shape_name, shape, tokens, hit, seconds)
-
-
-def print_table(names: Sequence[str], rows: Iterator[tuple[list[object], list[float]]]) -> None:
-    """Each row is its labels and its ratios. The ratios' geometric means follow."""
-    print_header("shape", "T", *names)
-    all_ratios = []
-    for labels, ratios in rows:
-        print_row(*labels, *ratios)
-        all_ratios.append(ratios)
-    means = map(statistics.geometric_mean, zip(*all_ratios, strict=True))
-    print_row("geometric mean", *[""] * (len(labels) - 1), *means)
 
 
 def print_limits() -> None:
@@ -128,8 +107,11 @@ def types(options: argparse.Namespace) -> None:
     """moe_experts against PyTorch's loop in float16, in float32, and in bf16 held to AVX2."""
     if not options.loop:
         raise SystemExit("This table needs PyTorch: install it, or pass --loop.")
-    settings = {"float16": ("float16", {}), "float32": ("float32", {})}
-    for name, (dtype, environment) in (settings | {"AVX2": ("bfloat16", AVX2_ONLY)}).items():
+    for name, dtype, environment in (
+        ("float16", "float16", {}),
+        ("float32", "float32", {}),
+        ("AVX2", "bfloat16", AVX2_ONLY),
+    ):
         pair = {r: Contender(r, dtype, environment=environment) for r in ("fused", "loop")}
         rows = (
             ([c.name, c.tokens, c.seconds["fused"] * 1e3], [c.seconds["loop"] / c.seconds["fused"]])

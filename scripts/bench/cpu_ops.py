@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .cpu_layers import print_header, print_row
-from .cpu_problems import Batch, Contender, Layer, parse_shape
+from .cpu_problems import Batch, Contender, Layer
 from .cpu_runners import Call, fused, to_paddle
-from .shapes import LayerShape
+from .shapes import LayerShape, parse_shape
+from .tables import print_header, print_row
 
 TURNS = 9
 TURN_SECONDS = 0.02
@@ -52,7 +52,7 @@ def separate_ops(shape: LayerShape, tokens: int) -> tuple[dict[str, Call], tuple
     return calls, outputs
 
 
-def overhead(_: argparse.Namespace) -> None:
+def overhead(_options: argparse.Namespace) -> None:
     """One token through a tiny layer, against an empty Paddle custom op."""
     import paddle
     from paddle.utils import cpp_extension
@@ -60,20 +60,23 @@ def overhead(_: argparse.Namespace) -> None:
     import fastdeploy_moe as moe
 
     calls, (rows, sums, *_) = separate_ops(TINY, 1)
-    layer = moe.FusedMoE(*TINY)
+    layer: Any = moe.FusedMoE(*TINY)
     layer.eval()
     matrices = layer.up_gate_proj_weight, layer.down_proj_weight
     x = rows[:1]
+    ids, weights = layer.route(x)
     with tempfile.TemporaryDirectory() as folder, paddle.no_grad():
         source = str(Path(__file__).with_name("cpu_empty_op.cc"))
         cpp_extension.load("empty_op", [source], build_directory=folder)
         paddle.jit.save(
             layer, f"{folder}/layer", [paddle.static.InputSpec([-1, TINY.hidden], x.dtype)]
         )
-        predictor = paddle.inference.create_predictor(paddle.inference.Config(folder, "layer"))
+        config = paddle.inference.Config(folder, "layer")
+        config.disable_glog_info()
+        predictor = paddle.inference.create_predictor(config)
         calls |= {
             "moe_expert_ffn": partial(moe.moe_expert_ffn, rows, sums, *matrices),
-            "moe_experts": partial(moe.moe_experts, x, *layer.route(x), *matrices),
+            "moe_experts": partial(moe.moe_experts, x, ids, weights, *matrices),
             "layer, eager": partial(layer, x),
             "layer, paddle.jit.load": partial(paddle.jit.load(f"{folder}/layer"), x),
             "layer, paddle.inference": partial(predictor.run, [x]),

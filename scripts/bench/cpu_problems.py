@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from .shapes import SHAPES, LayerShape
+from .shapes import LayerShape
 
 Array = np.ndarray[Any, Any]
 
@@ -35,10 +35,6 @@ class Contender:
 
     def copies(self, shape: LayerShape) -> int:
         return math.ceil(WEIGHT_BYTES_TO_ROTATE / (shape.experts * self.expert_bytes(shape)))
-
-
-def parse_shape(text: str) -> LayerShape:
-    return SHAPES.get(text) or LayerShape(*map(int, text.split(",")))
 
 
 def random_values(rng: np.random.Generator, count: int, deviation: float) -> Array:

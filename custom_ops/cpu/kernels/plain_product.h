@@ -69,8 +69,8 @@ class PlainProduct {
     const int panels = ceil_div(product.columns, kPanelColumns);
     const int64_t end = slab.first + slab.depth;
     const int64_t run_stride = stride / product.halves * sizeof(T);
-    // The thinnest slabs pass too quickly for the next alone to cover the memory's latency.
-    const int lead = max(slab.depth, 4);
+    // A small slab passes too quickly for the next alone to cover the memory's latency.
+    const int lead = max<int>(slab.depth, ceil_div(kLeadBytes + 1, run * product.halves));
     if (slab.first == 0) {
       Lookahead(weights + product.first_column, run, run_stride).fetch(lead * product.halves * run);
     }

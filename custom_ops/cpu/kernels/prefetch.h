@@ -7,6 +7,9 @@
 namespace moe::cpu {
 namespace {
 
+// How far a prefetch must run ahead of a stream to cover the memory's latency.
+constexpr int kLeadBytes = 8 << 10;
+
 // Has an address translated well before a stream reaches its page, so that the stream never stops.
 MOE_INLINE void touch_page(const void* address) { __builtin_prefetch(address, 0, 2); }
 

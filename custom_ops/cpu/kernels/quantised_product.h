@@ -10,7 +10,6 @@ namespace moe::cpu {
 namespace {
 
 constexpr int kBatchBytes = 384 << 10;  // of inputs, which every panel reads from the L2 cache
-constexpr int kLeadBytes = 8 << 10;     // from the end of the panel in use to what is being fetched
 
 template <class Math, class Format>
 class QuantisedProduct {

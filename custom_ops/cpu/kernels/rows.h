@@ -60,16 +60,20 @@ void reduce_token(const ReduceTask& task, int64_t token) {
   struct {
     const T* row;
     const T* bias;
+    const T* next_row;  // the next token's, to fetch
     float weight;
   } terms[kMaxTopK];
+  const T* input = static_cast<const T*>(task.input);
   int count = 0;
   float total = 0;
   for (int choice = 0; choice < task.top_k; ++choice) {
     const int64_t slot = token * task.top_k + choice, id = task.ids[slot];
     const int64_t row = task.row_of_slot[choice * task.tokens + token];
     if (row < 0 || id < 0) continue;
-    terms[count++] = {static_cast<const T*>(task.input) + row * task.hidden,
+    const int64_t next = task.row_of_slot[choice * task.tokens + min(token + 1, task.tokens - 1)];
+    terms[count++] = {input + row * task.hidden,
                       task.bias ? static_cast<const T*>(task.bias) + id * task.hidden : nullptr,
+                      input + (next >= 0 && next < task.rows ? next : row) * task.hidden,
                       task.weights[slot]};
     total += task.weights[slot];
   }
@@ -78,6 +82,7 @@ void reduce_token(const ReduceTask& task, int64_t token) {
   for_each_vector(task.hidden, [&](int64_t i, int lanes) MOE_INLINE_LAMBDA {
     Floats sum{};
     for (int j = 0; j < count; ++j) {
+      __builtin_prefetch(terms[j].next_row + i);
       Floats values = load(terms[j].row + i, lanes);
       if (terms[j].bias) values += load(terms[j].bias + i, lanes);
       sum = multiply_add(splat(terms[j].weight), values, sum);
