@@ -101,7 +101,7 @@ def paddle_has_cuda() -> bool:
 def cuda_home() -> Path:
     home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
     if not (home / "bin/nvcc").exists():
-        raise SystemExit(f"No bin/nvcc in {home}: set CUDA_HOME to a CUDA 12.3 or later toolkit.")
+        raise SystemExit(f"No bin/nvcc in {home}: set CUDA_HOME to a CUDA 12.6 or later toolkit.")
     return home
 
 

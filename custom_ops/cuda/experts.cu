@@ -19,7 +19,6 @@ struct HeadStart {
   static constexpr int kBytesPerWarp = 16 << 10;
   static constexpr int kBytesPerBlock = kSortThreads / kWarp * kBytesPerWarp;
   static constexpr int kMostExperts = 16;
-  static constexpr int kSlotsPerLane = 4;
 
   const char* weights;
   int64_t expert_bytes;
@@ -34,6 +33,7 @@ struct HeadStart {
 
   __device__ void fetch(const Choices& choices, int block) const {
 #if __CUDA_ARCH__ >= 900
+    constexpr int kSlotsPerLane = 4;
     const int offset = block * kBytesPerBlock + threadIdx.x / kWarp * kBytesPerWarp;
     const int rank = offset / expert_bytes, inside = offset - rank * expert_bytes;
     await_inputs();

@@ -77,6 +77,7 @@ void Ffn<Format>::launch(const Gpu& gpu, const FfnProblem& problem) {
                            tuning.band(product)};
   };
   const Parameters p{{describe_phase(problem.up), describe_phase(problem.down)},
+                     kBlocksPerStage<Format> > 1 ? RowMap::zeros(problem.schedule) : RowMap(),
                      problem.schedule,
                      problem.output_overwrites_input,
                      tuning.teams_per_tile(),

@@ -74,6 +74,7 @@ struct PhaseParameters {
 
 struct Parameters {
   PhaseParameters phases[2];
+  RowMap zeros;  // for the blocks that fill up a product's last stage
   Schedule* schedule;
   bool output_overwrites_input;
   int teams_per_tile;

@@ -57,7 +57,7 @@ class Float8Panel {
       const int part = i / kStrips, strip = i % kStrips;
       if (part * kFloat8RowStep >= tile_.rows) break;
       slots.template send<2>(
-          phase_.output, tile_,
+          phase_, tile_,
           [&](char* slot) {
             fill(slot, [&](int at) { return sums_[part][strip * kSumsPerStrip + at]; });
           },

@@ -28,7 +28,7 @@ class OutputSlots {
   // Calls fill(slot), then sends box i of the slot to place_of(i). Returns while TMA is still
   // writing: the team's first warp has the stores in its bulk groups.
   template <int kBoxes, class Fill, class PlaceOf>
-  __device__ __forceinline__ void send(const RowMap& to, const Tile& tile, Fill fill,
+  __device__ __forceinline__ void send(const PhaseParameters& phase, const Tile& tile, Fill fill,
                                        PlaceOf place_of) {
     char* slot = memory_.output(member_.team, next_);
     next_ = (next_ + 1u) % kOutputSlots;
@@ -41,10 +41,10 @@ class OutputSlots {
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         const auto [column, row] = place_of(box);
-        if (row >= tile.rows) break;
+        if (row >= tile.rows || column >= phase.product.output.pitch) break;
         const auto at = RowMap::box(column, tile.first_row + row, tile.rows - row);
-        cute::SM90_TMA_STORE_3D::copy(&to.map, slot + box * RowMap::kBoxBytes, at.byte, at.overhang,
-                                      at.end_row);
+        cute::SM90_TMA_STORE_3D::copy(&phase.output.map, slot + box * RowMap::kBoxBytes, at.byte,
+                                      at.overhang, at.end_row);
       }
       cute::tma_store_arrive();
     }

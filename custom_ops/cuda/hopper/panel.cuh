@@ -109,7 +109,7 @@ class Panel {
                                                 slot + store * 2 * kRowStep * kSwizzleBytes);
       }
     };
-    slots.template send<Output::kBoxes>(phase_.output, tile_, fill, [&](int box) {
+    slots.template send<Output::kBoxes>(phase_, tile_, fill, [&](int box) {
       return BoxPlace{Output::box_column(index_, box), first_row};
     });
   }

@@ -102,8 +102,9 @@ __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMem
         for (int b = 0; b < kBlocks; ++b) {
           const auto at =
               RowMap::box((block + b) * kBlockDepth, tile.first_row + row, tile.rows - row);
+          const RowMap& from = b == 0 || block + b < phase.product.blocks() ? phase.input : p.zeros;
           cute::SM90_TMA_LOAD_3D::copy(
-              &phase.input.map, pipe.full(), uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+              &from.map, pipe.full(), uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
               to + b * p.token_block_bytes + row * kSwizzleBytes, at.byte, at.overhang, at.end_row);
         }
       }

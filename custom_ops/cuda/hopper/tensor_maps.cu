@@ -46,4 +46,11 @@ RowMap::RowMap(const Rows& rows, int64_t count, int64_t columns) {
                   kBoxRows, kSwizzleBytes, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
+RowMap RowMap::zeros(const void* any_mapped_address) {
+  RowMap zeros;
+  zeros.map = map_bytes(any_mapped_address, {kVectorBytes, 1, 1}, {kVectorBytes, kVectorBytes},
+                        kBoxRows, kSwizzleBytes, CU_TENSOR_MAP_L2_PROMOTION_NONE);
+  return zeros;
+}
+
 }  // namespace moe::cuda::hopper

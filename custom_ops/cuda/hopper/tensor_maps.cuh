@@ -15,6 +15,9 @@ CUtensorMap map_weights(const void* data, int experts, ByteMatrix matrix, int bo
 // Boxes of 64 columns whose height can be cut short at run time, which TMA does not offer as such.
 // The map starts a box's height before the rows, and has the row stride on two axes. A box is
 // pushed off the end of the first, and moved to its place along the second.
+//
+// That start may not be mapped memory, and TMA touches it for a box that lies wholly outside the
+// map. So every box must keep at least one element.
 struct RowMap {
   static constexpr int kBoxRows = 32;
   static constexpr int kBoxBytes = kBoxRows * kSwizzleBytes;
@@ -27,6 +30,9 @@ struct RowMap {
 
   RowMap() = default;
   RowMap(const Rows& rows, int64_t count, int64_t columns);
+
+  // Boxes past the first column read zeros from this one.
+  static RowMap zeros(const void* any_mapped_address);
 
   static __device__ Coordinates box(int column, int first_row, int rows_left) {
     const int rows = min(rows_left, kBoxRows);

@@ -1,0 +1,59 @@
+"""Tensors that border on unmapped memory. compute-sanitizer does not see what TMA touches."""
+
+import contextlib
+import math
+from unittest import mock
+
+import pytest
+from support.checks import verify
+from support.problems import Problem
+
+pytestmark = pytest.mark.backends("dlpack-cuda")
+
+ISLAND_BYTES = 32 << 20  # large enough for PyTorch to map each on its own
+ISLANDS = 20
+FORMATS = [("none", -1), ("weight_only_int8", -1), ("weight_only_int4", 64), ("block_wise_fp8", -1)]
+# Layers this small need a thousand rows to reach the tiled kernels.
+BATCHES = [(1, 64, 64, 4), (701, 64, 192, 40), (701, 192, 64, 40), (701, 64, 64, 4)]
+LAYERS = [
+    *(
+        Problem(*batch, quant_method=method, group_size=group)
+        for method, group in FORMATS
+        for batch in BATCHES
+    ),
+    *(Problem(tokens, 133, 67) for tokens in (1, 701)),
+    Problem(3001, 8, 8),
+    Problem(41, 133, 67, quant_method="block_wise_fp8"),
+    Problem(100, 1088, 2752, experts=1, top_k=1, quant_method="block_wise_fp8"),
+    Problem(100, 1088, 1024, experts=8, top_k=8, quant_method="block_wise_fp8"),
+]
+
+
+@contextlib.contextmanager
+def on_islands(torch, at_end):
+    """Puts each new tensor at one end of an allocation whose neighbours have been unmapped."""
+    torch.cuda.empty_cache()
+    blocks = [
+        torch.empty(ISLAND_BYTES, dtype=torch.uint8, device="cuda") for _ in range(2 * ISLANDS + 1)
+    ]
+    islands = sorted(blocks, key=torch.Tensor.data_ptr)[1::2]
+    del blocks
+    torch.cuda.empty_cache()
+    unused = iter(islands)
+
+    def empty(shape, *, dtype, device):
+        size = math.prod(shape) * dtype.itemsize
+        start = (ISLAND_BYTES - size) // 256 * 256 if at_end else 0
+        return next(unused)[start : start + size].view(dtype).view(shape)
+
+    with mock.patch.object(torch, "empty", empty):
+        yield
+
+
+@pytest.mark.parametrize("at_end", [False, True], ids=["start", "end"])
+@pytest.mark.parametrize("op", ["moe_expert_ffn", "moe_experts"])
+@pytest.mark.parametrize("problem", LAYERS, ids=str)
+def test_nothing_outside_a_tensor_is_touched(matrix_backend, problem, op, at_end, monkeypatch):
+    torch = matrix_backend.framework
+    monkeypatch.setattr(matrix_backend, "dirty_memory", lambda: on_islands(torch, at_end))
+    verify(matrix_backend, op, problem.arguments(op))
