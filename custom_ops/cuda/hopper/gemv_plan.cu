@@ -76,10 +76,15 @@ std::optional<Plan> plan(const Gpu& gpu, const Kernels& kernels, const ExpertWei
   // Equal shares matter more than using every multiprocessor: half of them fill the bus, unless
   // they have weights to expand.
   const int64_t units = top_k * ceil_div(weights.width(), kStripColumns);
-  const int64_t units_each = ceil_div(units, blocks / tokens);
-  if (units_each > kMostUnits) return {};
-  Plan plan{1, int(units_each), int(ceil_div(units, units_each))};
-  const int enough_blocks = weights.format == WeightFormat::kPlain ? 60 : 96;
+  const int64_t alone = ceil_div(units, blocks / tokens);
+  if (alone > kMostUnits) return {};
+  const bool expands = weights.format != WeightFormat::kPlain;
+  const int64_t paired = ceil_div(units, std::max<int64_t>(blocks / tokens / 2, 1));
+  const bool pairs_up =
+      expands && alone > 1 && 2 * tokens <= blocks && paired < 2 * alone && paired <= kMostUnits;
+  const int units_each = pairs_up ? paired : alone;
+  Plan plan{pairs_up ? 2 : 1, units_each, int(ceil_div(units, units_each))};
+  const int enough_blocks = expands ? 96 : 60;
   const int clusters = tokens * plan.clusters_per_token;
   while (plan.cluster < kLargestCluster && clusters * plan.cluster < enough_blocks &&
          clusters * (plan.cluster + 1) <= blocks &&
