@@ -16,7 +16,7 @@ LAYERS = [
     *(Problem(tokens, 133, 67, activation="swigluoai", dtype=FP16) for tokens in (1, 300)),
     Problem(1, 320, 1536, experts=6, top_k=6, quant_method="weight_only_int8"),
     Problem(300, 133, 67, quant_method="block_wise_fp8"),
-    Problem(100, 1024, 2752, experts=3, top_k=3, quant_method="block_wise_fp8"),
+    Problem(100, 2048, 2752, experts=3, top_k=3, quant_method="block_wise_fp8"),
     Problem(1100, 64, 64, experts=16, top_k=8),
 ]
 BATCHES = [

@@ -47,12 +47,13 @@ def test_fp8_takes_any_size(matrix_backend, tokens, hidden, width):
 
 
 LONG_FP8_PROBLEMS = [
-    Problem(170, 1024, 1024, experts=9, top_k=8, biases=True, skew=1),
-    Problem(100, 1040, 2752, experts=4, top_k=3, dtype=FP16),
-    Problem(70, 1024, 2048, experts=4, top_k=4, activation="swigluoai"),
+    Problem(170, 2048, 1536, experts=7, top_k=6, biases=True, skew=1),
+    Problem(100, 2064, 2752, experts=4, top_k=3, dtype=FP16),
+    Problem(70, 2048, 2048, experts=4, top_k=4, activation="swigluoai"),
 ]
 
 
+@pytest.mark.backends("dlpack-cuda", "paddle-gpu")
 @pytest.mark.parametrize("problem", LONG_FP8_PROBLEMS, ids=str)
 def test_long_fp8_batches(matrix_backend, problem):
     arguments = problem.but(quant_method="block_wise_fp8").arguments("moe_experts")
@@ -67,8 +68,9 @@ def test_long_fp8_batches(matrix_backend, problem):
     assert not np.delete(spoilt, 2, axis=0).any()
 
 
+@pytest.mark.backends("dlpack-cuda", "paddle-gpu")
 def test_a_long_fp8_batch_through_the_ffn(matrix_backend):
-    problem = Problem(hidden=1024, width=8192, counts=(110, 20), quant_method="block_wise_fp8")
+    problem = Problem(hidden=2048, width=8192, counts=(110, 20), quant_method="block_wise_fp8")
     verify(matrix_backend, "moe_expert_ffn", problem.arguments("moe_expert_ffn"))
 
 

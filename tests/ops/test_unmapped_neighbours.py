@@ -10,7 +10,7 @@ from support.problems import Problem
 
 pytestmark = pytest.mark.backends("dlpack-cuda")
 
-ISLAND_BYTES = 32 << 20  # large enough for PyTorch to map each on its own
+ISLAND_BYTES = 40 << 20  # large enough for PyTorch to map each on its own
 ISLANDS = 20
 FORMATS = [("none", -1), ("weight_only_int8", -1), ("weight_only_int4", 64), ("block_wise_fp8", -1)]
 # Layers this small need a thousand rows to reach the tiled kernels.
@@ -24,8 +24,7 @@ LAYERS = [
     *(Problem(tokens, 133, 67) for tokens in (1, 701)),
     Problem(3001, 8, 8),
     Problem(41, 133, 67, quant_method="block_wise_fp8"),
-    Problem(100, 1088, 2752, experts=1, top_k=1, quant_method="block_wise_fp8"),
-    Problem(100, 1088, 1024, experts=8, top_k=8, quant_method="block_wise_fp8"),
+    Problem(100, 2112, 2752, experts=3, top_k=3, quant_method="block_wise_fp8"),
 ]
 
 

@@ -42,12 +42,14 @@ Kernels quantized_kernels(Workload workload, bool hopper) {
 }
 
 // FP8 activations pay once there are too many rows to hide behind the weights. They cost 4.2% of
-// the average output. The worst rows lose more, and over 5% unless they add up this many features.
+// the average output. The worst rows lose more, and over 5% in layers narrower than this.
 bool wants_float8_inputs(const ExpertWeights& weights, Workload workload) {
-  constexpr int kLeastRowsPerExpert = 64, kLeastHidden = 1024, kLeastFeatures = 8192;
+  constexpr int kLeastRowsPerExpert = 64;
+  constexpr int kLeastHidden = 2048, kLeastWidth = 1536, kLeastFeatures = 8192;
+  const int64_t width = weights.width();
   return workload.rows_per_expert >= kLeastRowsPerExpert && weights.hidden() >= kLeastHidden &&
-         workload.top_k * weights.width() >= kLeastFeatures &&
-         weights.width() % kStripColumns == 0 && weights.activation == Activation::kSwiglu;
+         width >= kLeastWidth && workload.top_k * width >= kLeastFeatures &&
+         width % kStripColumns == 0 && weights.activation == Activation::kSwiglu;
 }
 
 template <class T>
