@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import tempfile
+import time
 import timeit
 from collections.abc import Callable
 from functools import partial
@@ -87,6 +88,7 @@ def time_dlpack(function: Callable[..., Any], inputs: list[Any]) -> str:
         return ""
     import torch
 
+    time.sleep(0.3)  # Paddle's idle threads spin for 0.2 s, and PyTorch's would queue behind them
     return microseconds(function, *map(torch.from_dlpack, inputs))
 
 

@@ -203,9 +203,8 @@ def _copy_share(share: Share, whole: dict[str, Tensor], quant_method: str) -> di
     shared_method = quant_method if "shared_down_proj_weight_scale" in whole else "none"
     tensors = {}
     for name in filter(share.holds, whole):
-        is_fp8 = whole[name].dtype == paddle.float8_e4m3fn  # which few of Paddle's kernels take
-        source = whole[name].view("int8") if is_fp8 else whole[name]
+        # Paddle indexes these integers on every device, unlike FP8 and 16-bit floats.
+        bits = whole[name].view({1: "uint8", 2: "int16", 4: "int32"}[whole[name].element_size()])
         method = shared_method if name.startswith("shared_") else quant_method
-        part = share.take(name, source, method).contiguous().clone()
-        tensors[name] = part.view("float8_e4m3fn") if is_fp8 else part
+        tensors[name] = share.take(name, bits, method).contiguous().clone().view(whole[name].dtype)
     return tensors
