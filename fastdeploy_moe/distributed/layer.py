@@ -189,12 +189,15 @@ def _check_share(sizes: LayerConfig, quant_method: str, group_size: int) -> None
         raise ValueError(f"in this rank's share, {error}") from None
 
 
+def _bits(tensor: Tensor) -> Tensor:
+    """Paddle indexes these integers on every device, unlike FP8 and 16-bit floats."""
+    return tensor.view({1: "uint8", 2: "int16", 4: "int32"}[tensor.element_size()])
+
+
 def _take_rows(tensor: Tensor, rows: Array) -> Tensor:
     if not len(rows):
         return paddle.empty([0, tensor.shape[1]], tensor.dtype)
-    # As bytes, since Paddle cannot gather float16 on a CPU.
-    as_bytes = tensor.detach().contiguous().view("uint8")
-    return paddle.gather(as_bytes, to_tensor(rows)).view(tensor.dtype)
+    return paddle.gather(_bits(tensor.detach().contiguous()), to_tensor(rows)).view(tensor.dtype)
 
 
 def _copy_share(share: Share, whole: dict[str, Tensor], quant_method: str) -> dict[str, Tensor]:
@@ -203,8 +206,7 @@ def _copy_share(share: Share, whole: dict[str, Tensor], quant_method: str) -> di
     shared_method = quant_method if "shared_down_proj_weight_scale" in whole else "none"
     tensors = {}
     for name in filter(share.holds, whole):
-        # Paddle indexes these integers on every device, unlike FP8 and 16-bit floats.
-        bits = whole[name].view({1: "uint8", 2: "int16", 4: "int32"}[whole[name].element_size()])
         method = shared_method if name.startswith("shared_") else quant_method
-        tensors[name] = share.take(name, bits, method).contiguous().clone().view(whole[name].dtype)
+        part = share.take(name, _bits(whole[name]), method)
+        tensors[name] = part.contiguous().clone().view(whole[name].dtype)
     return tensors

@@ -66,6 +66,8 @@ def assert_agree(sharded, whole, x, **routing):
 
 def expert_bytes(layer):
     """What the parameters keep alive, which for a view is more than their size."""
+    if not hasattr(paddle.Tensor, "_holder_size"):
+        pytest.skip("Paddle 3.0 does not tell the size of a tensor's buffer")
     return sum(p._holder_size() for name, p in layer.named_parameters() if "proj" in name)
 
 

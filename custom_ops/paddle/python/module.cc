@@ -32,7 +32,7 @@ paddle::any option_from(OptionType type, py::handle value) {
   return {};
 }
 
-// False unless the value is None or a contiguous tensor.
+// False unless the value is None or a contiguous tensor. An empty one may have any strides.
 bool add_input(paddle::CustomOpKernelContext& context, py::handle value) {
   if (value.is_none()) {
     context.EmplaceBackInput(paddle::Tensor());
@@ -41,7 +41,7 @@ bool add_input(paddle::CustomOpKernelContext& context, py::handle value) {
   if (!paddle::pybind::PyCheckTensor(value.ptr())) return false;
   const paddle::Tensor& tensor = paddle::pybind::CastPyArg2Tensor(value.ptr(), 0);
   context.EmplaceBackInput(tensor);
-  return tensor.is_dense_tensor() && tensor.is_contiguous();
+  return tensor.is_dense_tensor() && (tensor.is_contiguous() || tensor.numel() == 0);
 }
 
 bool wants_gradient(py::handle input) {
