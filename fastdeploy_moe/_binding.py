@@ -35,7 +35,7 @@ def run(name: str, *arguments: Any) -> Any:
 
 @_graph_op
 def router_logits(x: Tensor, gate_weight: Tensor, gate_bias: Tensor | None = None) -> Tensor:
-    """The product in float32. The framework computes it, so the native checks do not see it."""
+    """The product in float32. The framework may compute it, out of sight of the native checks."""
     on_paddle = isinstance(gate_weight, _PADDLE_TYPES)
     are_tensors = hasattr(x, "ndim") and hasattr(gate_weight, "ndim")
     if not are_tensors or isinstance(x, _PADDLE_TYPES) != on_paddle:

@@ -1,11 +1,11 @@
-// The router's float32 product, by Paddle's own kernels on either device. As one op it is out of
-// reach of AMP, which would narrow it, and of a predictor's oneDNN ops, which fail on no tokens.
+// The router's float32 product. As one op it is out of reach of AMP, which would narrow it.
 #pragma once
 
 #include <tuple>
 #include <vector>
 
 #include "adapter.h"
+#include "core/checks.h"
 
 #ifdef MOE_WITH_CUDA
 #include <cuda_runtime_api.h>
@@ -13,7 +13,7 @@
 
 namespace moe::paddle_binding {
 
-// Only a signature: the caller checks the arguments, as it does for the other frameworks.
+// The caller checks the shapes too, as it does for the other frameworks.
 struct RouterLogits {
   static constexpr const char* kName = "moe_router_logits";
   static constexpr ops::Names<3> kInputs = {"x", "gate_weight", "gate_bias"};
@@ -38,8 +38,41 @@ struct RouterLogits {
     return {paddle::DataType::FLOAT32};
   }
 
-  static paddle::Tensor compute(const paddle::Tensor& x, const paddle::Tensor& weight,
-                                const paddle::Tensor& bias) {
+  static void kernel(paddle::CustomOpKernelContext* context) {
+    const paddle::Tensor& x = context->InputAt(0);
+    if (!x.is_cpu()) {
+      return paddle::AssignTensorImpl(by_paddle(x, context->InputAt(1), context->InputAt(2)),
+                                      context->MutableOutputAt(0));
+    }
+    with_paddle_errors([&] {
+      Framework framework(*context);
+      parse<RouterLogits>([&](size_t i) { return framework.input(i); }, {}).run_on_cpu(framework);
+    });
+  }
+
+  void run_on_cpu(Framework& framework) {
+    common_device(*this);
+    expect_activation_dtype(x);
+    expect_dtype(gate_weight, {DType::kFloat32});
+    expect_dtype(gate_bias, {DType::kFloat32});
+    expect_token_rows(x, "H");
+    expect_rank(gate_weight, "[H, E]", 2);
+    Sizes sizes(x.shape.begin(), x.shape.end());
+    const int64_t hidden = sizes.back(), experts = gate_weight.shape[1];
+    expect_shape(gate_weight, "[H, E]", {hidden, experts});
+    if (gate_bias) expect_shape(*gate_bias, "[E]", {experts});
+
+    const int64_t tokens = sizes[0] * (sizes.size() == 3 ? sizes[1] : 1);
+    sizes.back() = experts;
+    void* logits = framework.new_output(Shape(sizes.data(), sizes.size()), DType::kFloat32);
+    if (!logits) return;
+    const Projection gate{hidden, experts, gate_weight.data, gate_bias ? gate_bias->data : nullptr};
+    cpu::run(cpu::RouterTask{tokens, x.dtype, x.data, gate, static_cast<float*>(logits)},
+             framework);
+  }
+
+  static paddle::Tensor by_paddle(const paddle::Tensor& x, const paddle::Tensor& weight,
+                                  const paddle::Tensor& bias) {
     namespace api = paddle::experimental;
     constexpr paddle::DataType kFloat32 = paddle::DataType::FLOAT32;
     if (x.numel() == 0) {
@@ -52,11 +85,6 @@ struct RouterLogits {
     const paddle::Tensor logits =
         api::matmul(x.dtype() == kFloat32 ? x : api::cast(x, kFloat32), weight, false, false);
     return bias.defined() ? api::add(logits, bias) : logits;
-  }
-
-  static void kernel(paddle::CustomOpKernelContext* context) {
-    paddle::AssignTensorImpl(compute(context->InputAt(0), context->InputAt(1), context->InputAt(2)),
-                             context->MutableOutputAt(0));
   }
 };
 

@@ -58,7 +58,14 @@ void multiply(const Product& product) {
   });
 }
 
-constexpr Kernels kKernels{route, reduce, quantise, scratch_bytes, multiply, activate, add_term};
+void widen(const void* from, DType dtype, int64_t count, float* to) {
+  with_type(dtype, [&](auto type) {
+    FloatMath::convert(static_cast<const decltype(type)*>(from), count, to);
+  });
+}
+
+constexpr Kernels kKernels{route,         reduce,   quantise, widen,
+                           scratch_bytes, multiply, activate, add_term};
 
 }  // namespace
 }  // namespace moe::cpu

@@ -1,0 +1,62 @@
+// The router's logits, by the experts' float32 product. Paddle's own cast and matmul use one core.
+#include "cpu/backend.h"
+#include "cpu/blocking.h"
+#include "cpu/memory.h"
+#include "cpu/threads.h"
+
+namespace moe::cpu {
+
+void run(const RouterTask& task, Workspace& workspace) {
+  constexpr int64_t kBlockRows = 48, kStripColumns = 8 * kColumnUnit;
+  const Kernels& kernels = current_kernels();
+  const Projection& gate = task.gate;
+  const ExpertWeights weights{1, DType::kFloat32, WeightFormat::kPlain, {}, gate, gate};
+
+  const int64_t most_rows = std::min(task.tokens, kBlockRows);
+  const int64_t blocks = ceil_div(task.tokens, kBlockRows),
+                pitch = round_up(gate.inputs, kColumnUnit);
+  const int64_t sums_size =
+      most_rows * std::min(round_up(gate.outputs, kColumnUnit), kStripColumns);
+  const int64_t thread_size =
+      most_rows * pitch + sums_size + kernels.scratch_bytes(weights, most_rows) / sizeof(float);
+  const int threads =
+      std::min<int64_t>(blocks, threads_for(0.5 * task.tokens * gate.inputs * gate.outputs));
+  float* scratch = allocate<float>(workspace, threads * thread_size);
+
+  for_each_item(blocks, threads, [&](int64_t block, int thread) {
+    float* widened = scratch + thread * thread_size;
+    float* sums = widened + most_rows * pitch;
+    const int64_t first = block * kBlockRows;
+    const int rows = std::min(task.tokens - first, kBlockRows);
+    const void* inputs[kBlockRows];
+    void* results[kBlockRows];
+    for (int r = 0; r < rows; ++r) {
+      kernels.widen(element(task.input, task.dtype, (first + r) * gate.inputs), task.dtype,
+                    gate.inputs, widened + r * pitch);
+      inputs[r] = widened + r * pitch;
+    }
+    for (int64_t column = 0; column < gate.outputs; column += kStripColumns) {
+      const int columns = std::min(gate.outputs - column, kStripColumns);
+      for (int r = 0; r < rows; ++r) results[r] = task.logits + (first + r) * gate.outputs + column;
+      const Product product{weights,
+                            gate,
+                            0,
+                            rows,
+                            inputs,
+                            1,
+                            column,
+                            columns,
+                            Blocking{rows, sizeof(float)}.slab_depth(columns),
+                            sums,
+                            sums + sums_size,
+                            results,
+                            columns * int64_t{sizeof(float)}};
+      kernels.multiply(product);
+      for (int r = 0; r < rows; ++r) {
+        kernels.add_term(product, {r, 1, nullptr, DType::kFloat32, results[r], DType::kFloat32});
+      }
+    }
+  });
+}
+
+}  // namespace moe::cpu
