@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import argparse
 import importlib.util
 import sys
 from collections.abc import Sequence
 
 from . import cpu_layers, cpu_ops
+from .command import Tables, make_parser, run_table
 
 FOUR_SHAPES = ["granite", "qwen3_30b", "ernie_21b", "ernie_300b_tp8"]
-# Each table, with its default shapes and token counts.
-TABLES = {
+TABLES: Tables = {
     "peers": (cpu_layers.peers, FOUR_SHAPES, [1, 8, 64, 512, 2048]),
     "types": (cpu_layers.types, FOUR_SHAPES[:1], [1, 8, 64, 512, 2048]),
     "quantised": (cpu_layers.quantised, FOUR_SHAPES[:2], [1, 8]),
@@ -22,16 +21,7 @@ TABLES = {
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="benchmark.py cpu",
-        description=__doc__,
-        epilog="\n".join(f"{name:10} {table.__doc__}" for name, (table, _, _) in TABLES.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("table", nargs="?", default="peers", choices=TABLES)
-    parser.add_argument("--shapes", nargs="+", help="names from bench/shapes.py, or H,I,E,k")
-    parser.add_argument("--tokens", nargs="+", type=int)
-    parser.add_argument("--skew", type=float, default=0.0, help="deviation of experts' mean logits")
+    parser = make_parser("cpu", __doc__, TABLES)
     for peer, package in (("zentorch", "zentorch"), ("vllm", "vllm"), ("loop", "torch")):
         parser.add_argument(
             f"--{peer}",
@@ -40,6 +30,4 @@ def main(argv: Sequence[str]) -> None:
             help=f"an interpreter that has {package}, by its full path; '' leaves this peer out",
         )
     options = parser.parse_args(argv)
-    table, shapes, tokens = TABLES[options.table]
-    options.shapes, options.tokens = options.shapes or shapes, options.tokens or tokens
-    table(options)
+    run_table(TABLES, options)

@@ -1,20 +1,19 @@
 """Checks and times the CUDA back end through DLPack, on PyTorch tensors."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from . import gpu_tables
+from .command import Tables, make_parser, run_table
 from .shapes import SHAPES
 
 GRID = [1, 8, 64, 512, 4096, 16384]
 OTHER_SHAPES = ["2880,2880,32,4", "4096,1408,128,8", "2048,512,512,10"]
 OTHER_SHAPES += ["3160,808,48,6", "904,488,160,5", "1280,1688,60,1"]  # drawn at random
 OFF_TILE = ["2048,768,64,8", "2040,760,64,8", "2000,744,64,8", "2047,767,64,8"]
-# Each table, with its default shapes and token counts.
-TABLES = {
+TABLES: Tables = {
     "layer": (gpu_tables.layer, [*SHAPES], GRID),
     "copies": (gpu_tables.copies, [*SHAPES], GRID),
     "sweep": (
@@ -30,20 +29,9 @@ TABLES = {
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="benchmark.py gpu",
-        description=__doc__,
-        epilog="\n".join(f"{name:10} {table.__doc__}" for name, (table, _, _) in TABLES.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("table", nargs="?", default="layer", choices=TABLES)
-    parser.add_argument("--shapes", nargs="+", help="names from bench/shapes.py, or H,I,E,k")
-    parser.add_argument("--tokens", nargs="+", type=int)
-    parser.add_argument("--skew", type=float, default=0.0, help="deviation of experts' mean logits")
+    parser = make_parser("gpu", __doc__, TABLES)
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16"])
     parser.add_argument("--chart", type=Path, help="where the layer table is to draw its chart")
     options = parser.parse_args(argv)
-    table, shapes, tokens = TABLES[options.table]
-    options.shapes, options.tokens = options.shapes or shapes, options.tokens or tokens
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. {gpu_tables.__doc__}")
-    table(options)
+    run_table(TABLES, options)
