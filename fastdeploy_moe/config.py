@@ -10,6 +10,7 @@ ACTIVATIONS = ("swiglu", "swigluoai")
 
 FP8 = "block_wise_fp8"
 FP8_BLOCK = 128
+INTEGER_TILE = 64  # the inputs that the integer formats keep together
 
 
 def dtype_name(dtype: object) -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import paddle
 
 from . import checkpoints, quantization
+from ._arrays import Array
 from ._binding import Tensor, errors_rename, router_logits
 from ._paddle import match_dtype
 from ._weights import PinnedWeight, Weight, to_array, to_tensor
@@ -88,10 +89,7 @@ class FusedMoE(paddle.nn.Layer):
         if group is not None or placement is not None:
             raise ValueError("group and placement need shard to name a mode, but it is None")
         block = checkpoints.Block(source, layer, revision)
-        arrays = block.read(dtype_name(dtype))
-        tensors = {name: to_tensor(array) for name, array in arrays.items()}
-        quant_method = FP8 if "down_proj_weight_scale" in tensors else "none"
-        return cls._assemble(block.config, tensors, quant_method)
+        return cls._from_checkpoint(block.config, block.read(dtype_name(dtype)))
 
     def quantize(self, quant_method: str, *, group_size: int = -1) -> FusedMoE:
         """A new layer whose experts are quantised, the shared one too. The router stays float32."""
@@ -153,6 +151,11 @@ class FusedMoE(paddle.nn.Layer):
         }
         options["quant_method"] = self.quant_method
         return ", ".join(f"{name}={value!r}" for name, value in options.items())
+
+    @classmethod
+    def _from_checkpoint(cls, config: LayerConfig, arrays: Mapping[str, Array]) -> FusedMoE:
+        tensors = {name: to_tensor(array) for name, array in arrays.items()}
+        return cls._assemble(config, tensors, FP8 if "down_proj_weight_scale" in arrays else "none")
 
     @classmethod
     def _assemble(

@@ -8,11 +8,10 @@ import paddle
 from ._arrays import Array, aligned_empty
 from ._binding import Tensor
 from ._weights import to_array, to_tensor
-from .config import FP8, FP8_BLOCK, LayerConfig
+from .config import FP8, FP8_BLOCK, INTEGER_TILE, LayerConfig
 
 INTEGER_METHODS = ("weight_only_int8", "weight_only_int4")
 _FP8_MAX = 448
-_INTEGER_TILE = 64
 # weight_quantize writes one layout for architectures 75 to 100. On a CPU it cannot pick one.
 _LAYOUT_ARCHITECTURE = 80
 
@@ -29,7 +28,7 @@ def check_method(config: LayerConfig, quant_method: str, group_size: int) -> Non
         )
     if quant_method == FP8:
         return
-    step = max(group_size, _INTEGER_TILE)
+    step = max(group_size, INTEGER_TILE)
     for name in ("hidden_size", "moe_intermediate_size", "shared_intermediate_size"):
         if getattr(config, name) % step:
             raise ValueError(

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from ._arrays import Array
-from .config import FP8, FP8_BLOCK, ROUTER_PARAMETERS, LayerConfig
+from .config import FP8, FP8_BLOCK, INTEGER_TILE, ROUTER_PARAMETERS, LayerConfig
 
 MODES = ("expert", "tensor", "all_to_all")
-_INTEGER_TILE = 64
 # The kernels are fastest on round widths, which is worth leaving the busiest rank this much more.
 _ROUND_WIDTHS = (128, 64, 8)
 _TOLERATED_EXCESS = 1.125
@@ -102,7 +101,7 @@ class Share:
         if not 0 <= rank < ranks:
             raise ValueError(f"rank must be 0 to {ranks - 1}, but is {rank}")
 
-        step = {"none": 1, FP8: FP8_BLOCK}.get(quant_method, max(group_size, _INTEGER_TILE))
+        step = {"none": 1, FP8: FP8_BLOCK}.get(quant_method, max(group_size, INTEGER_TILE))
 
         def can_cut(width: int) -> bool:
             # With swiglu the up half starts at I, and an FP8 block must not straddle that seam.

@@ -74,9 +74,8 @@ class ShardedMoE(FusedMoE):
             declared = FP8 if block.is_fp8 else "none"
             share = Share.of(block.config, ranks.rank, ranks.count, mode, placement, declared)
             arrays = block.read(dtype_name(dtype), share.experts, share.width, share.shared_width)
-            tensors = {name: to_tensor(arrays[name]) for name in filter(share.holds, arrays)}
-            method = FP8 if "down_proj_weight_scale" in tensors else "none"
-            layer = cast(ShardedMoE, cls._assemble(block.config, tensors, method))
+            held = {name: arrays[name] for name in filter(share.holds, arrays)}
+            layer = cast(ShardedMoE, cls._from_checkpoint(block.config, held))
             layer._join(ranks, share)
             report.facts.update(layer._identity())
         return layer
