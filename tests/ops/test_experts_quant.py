@@ -53,7 +53,6 @@ LONG_FP8_PROBLEMS = [
 ]
 
 
-@pytest.mark.backends("dlpack-cuda", "paddle-gpu")
 @pytest.mark.parametrize("problem", LONG_FP8_PROBLEMS, ids=str)
 def test_long_fp8_batches(matrix_backend, problem):
     arguments = problem.but(quant_method="block_wise_fp8").arguments("moe_experts")
@@ -68,7 +67,6 @@ def test_long_fp8_batches(matrix_backend, problem):
     assert not np.delete(spoilt, 2, axis=0).any()
 
 
-@pytest.mark.backends("dlpack-cuda", "paddle-gpu")
 def test_a_long_fp8_batch_through_the_ffn(matrix_backend):
     problem = Problem(hidden=2048, width=8192, counts=(110, 20), quant_method="block_wise_fp8")
     verify(matrix_backend, "moe_expert_ffn", problem.arguments("moe_expert_ffn"))
