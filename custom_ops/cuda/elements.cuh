@@ -64,13 +64,18 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 
 // Starts a copy of 16 bytes, or of zeros where they do not exist. The libraries' wrappers pass a
 // size instead, which costs five more instructions each time.
+__device__ __forceinline__ void copy_vector_async_if(bool wanted, uint32_t shared,
+                                                     const void* global, bool exists) {
+  asm volatile(
+      "{ .reg .pred wanted, zeros; setp.ne.u32 wanted, %2, 0; setp.eq.u32 zeros, %3, 0;"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16, zeros; }" ::"r"(shared),
+      "l"(global), "r"(int{wanted}), "r"(int{exists})
+      : "memory");
+}
+
 __device__ __forceinline__ void copy_vector_async(void* shared, const void* global,
                                                   bool exists = true) {
-  asm volatile(
-      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
-          shared_address(shared)),
-      "l"(global), "r"(int{exists})
-      : "memory");
+  copy_vector_async_if(true, shared_address(shared), global, exists);
 }
 
 // A thread for each vector of each token's row. Short rows share a block.

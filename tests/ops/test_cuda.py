@@ -54,14 +54,22 @@ def test_a_graph_replays_on_every_path(matrix_backend, problem):
     assert_replays_on_new_inputs(matrix_backend, "moe_experts", problem)
 
 
-def test_48_layers_replay_from_one_graph(matrix_backend):
-    problem = Problem(1, 512, 128, experts=8, top_k=4)
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(1, 512, 128, experts=8, top_k=4),
+        # These two convert their input while the sort runs.
+        Problem(900, 515, 128, experts=8, top_k=4),
+        Problem(900, 1024, 512, experts=8, top_k=4, quant_method="block_wise_fp8"),
+    ],
+    ids=str,
+)
+def test_48_layers_replay_from_one_graph(matrix_backend, problem):
     layers = [
-        matrix_backend.tensors(problem.but(seed=seed).arguments("fused_expert_moe"))
-        for seed in range(3)
+        matrix_backend.tensors(problem.but(seed=seed).arguments("moe_experts")) for seed in range(3)
     ]
-    logits = torch.randn(48, 1, 8, device="cuda")
-    start = layers[0]["input"]
+    logits = torch.randn(48, problem.tokens, 8, device="cuda")
+    start = layers[0]["x"]
 
     def stack(after_each_op=lambda: None):
         # No other kernel runs between the ops, so each must itself wait for the one before.
@@ -70,14 +78,8 @@ def test_48_layers_replay_from_one_graph(matrix_backend):
             layer = layers[index % 3]
             ids, weights = fastdeploy_moe.moe_route(logits[index], 4, routed_scaling_factor=0.05)
             after_each_op()
-            x = fastdeploy_moe.moe_experts(
-                x,
-                ids,
-                weights,
-                layer["up_gate_proj_weight"],
-                layer["down_proj_weight"],
-                shared_output=x,
-            )
+            given = {"x": x, "topk_idx": ids, "topk_weight": weights, "shared_output": x}
+            x = fastdeploy_moe.moe_experts(**layer | given)
             after_each_op()
         return (x,)
 
@@ -134,6 +136,10 @@ def test_weights_written_just_before_the_call_are_seen(matrix_backend):
         *(
             Problem(20480, 512, 256, experts=16, top_k=4, quant_method=method, group_size=group)
             for method, group in QUANTIZED_FORMATS[::3]
+        ),
+        *(
+            Problem(tokens, 1024, width, experts=16, top_k=top_k, quant_method="block_wise_fp8")
+            for tokens, width, top_k in [(40960, 448, 8), (80000, 256, 16), (40960, 512, 1)]
         ),
     ],
     ids=str,

@@ -2,21 +2,20 @@
 
 import pytest
 from support.checks import verify
-from support.problems import FP16, FP32, Problem
+from support.problems import FP16, FP32, KERNEL_FORMATS, Problem
 
 pytestmark = pytest.mark.backends("dlpack-cuda", "paddle-gpu")
 
-FORMATS = [("none", -1), ("weight_only_int8", -1), ("weight_only_int4", 64), ("block_wise_fp8", -1)]
 LAYERS = [
     *(
         Problem(tokens, 320, 192, quant_method=method, group_size=group, biases=True)
-        for method, group in FORMATS
+        for method, group in KERNEL_FORMATS
         for tokens in (1, 60, 300)
     ),
     *(Problem(tokens, 133, 67, activation="swigluoai", dtype=FP16) for tokens in (1, 300)),
     Problem(1, 320, 1536, experts=6, top_k=6, quant_method="weight_only_int8"),
     Problem(300, 133, 67, quant_method="block_wise_fp8"),
-    Problem(100, 2048, 2752, experts=3, top_k=3, quant_method="block_wise_fp8"),
+    Problem(200, 1152, 576, experts=3, top_k=2, quant_method="block_wise_fp8"),
     Problem(1100, 64, 64, experts=16, top_k=8),
 ]
 BATCHES = [

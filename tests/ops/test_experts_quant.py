@@ -46,10 +46,14 @@ def test_fp8_takes_any_size(matrix_backend, tokens, hidden, width):
     verify(matrix_backend, "moe_experts", problem.arguments("moe_experts"))
 
 
+# On Hopper these have FP8 activations, with residuals for many, few or none of their blocks.
 LONG_FP8_PROBLEMS = [
+    Problem(330, 1024, 256, experts=3, top_k=2),
+    Problem(200, 1168, 448, experts=4, top_k=4, dtype=FP16, biases=True),
     Problem(170, 2048, 1536, experts=7, top_k=6, biases=True, skew=1),
-    Problem(100, 2064, 2752, experts=4, top_k=3, dtype=FP16),
-    Problem(70, 2048, 2048, experts=4, top_k=4, activation="swigluoai"),
+    Problem(70, 2064, 6208, experts=2, top_k=2, dtype=FP16),
+    Problem(hidden=1024, width=512, counts=(0, 1, 63, 64, 65, 128, 129, 192, 193, 300)),
+    Problem(70, 1024, 512, experts=4, top_k=4, activation="swigluoai"),
 ]
 
 
@@ -67,8 +71,18 @@ def test_long_fp8_batches(matrix_backend, problem):
     assert not np.delete(spoilt, 2, axis=0).any()
 
 
+@pytest.mark.backends("dlpack-cuda", "paddle-gpu")
+@pytest.mark.parametrize(("hidden", "width"), [(1024, 256), (4096, 448), (2048, 768), (1024, 1536)])
+def test_fp8_activations_hold_when_one_expert_has_all_the_weight(backend, hidden, width):
+    """Then no other expert averages the rounding out, and the worst rows are at their worst."""
+    problem = Problem(4000, hidden, width, experts=2, quant_method="block_wise_fp8")
+    arguments = problem.arguments("moe_experts")
+    arguments["topk_weight"][:, 1] = 0
+    verify(backend, "moe_experts", arguments)
+
+
 def test_a_long_fp8_batch_through_the_ffn(matrix_backend):
-    problem = Problem(hidden=2048, width=8192, counts=(110, 20), quant_method="block_wise_fp8")
+    problem = Problem(hidden=1024, width=768, counts=(190, 20), quant_method="block_wise_fp8")
     verify(matrix_backend, "moe_expert_ffn", problem.arguments("moe_expert_ffn"))
 
 
@@ -77,6 +91,16 @@ def test_fp8_with_rows_of_very_different_sizes(matrix_backend, tokens):
     arguments = Problem(tokens, 256, 128, quant_method="block_wise_fp8").arguments("moe_experts")
     x = arguments["x"]
     x[:4] *= np.array([[0], [2.0**-12], [2.0**10], [1]], x.dtype)
+    verify(matrix_backend, "moe_experts", arguments)
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 300])
+@pytest.mark.parametrize("factor", [2.0**-20, 2.0**20])
+def test_fp8_with_scales_far_from_one(matrix_backend, tokens, factor):
+    arguments = Problem(tokens, 256, 128, quant_method="block_wise_fp8").arguments("moe_experts")
+    arguments["x"] = (arguments["x"].astype(FP32) / factor).astype(arguments["x"].dtype)
+    for name in ("up_gate_proj_scale", "down_proj_scale"):
+        arguments[name] *= factor
     verify(matrix_backend, "moe_experts", arguments)
 
 

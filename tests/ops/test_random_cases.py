@@ -71,7 +71,7 @@ class Case:
         experts = self.size(24 if matrices else 4096)
         top_k = self.size(min(experts, 64))
         most_tokens = 1500 // top_k if matrices else min(60_000 // experts, 6000 // top_k)
-        return Problem(
+        problem = Problem(
             tokens=0 if self.chance(0.02) else self.size(most_tokens),
             hidden=self.length(step),
             width=self.length(step),
@@ -84,6 +84,21 @@ class Case:
             group_size=group_size,
             skew=self.pick(0, 0, 1, 10),
             seed=seed,
+        )
+        if matrices and on_gpu and self.chance(0.05):
+            return self.with_fp8_activations(problem)
+        return problem
+
+    def with_fp8_activations(self, problem):
+        experts = min(problem.experts, 4)
+        return problem.but(
+            tokens=100 + self.size(400),
+            hidden=1008 + 16 * self.size(32),
+            width=192 + 64 * self.size(16),
+            experts=experts,
+            top_k=int(self.rng.integers(experts)) + 1,
+            activation="swiglu",
+            quant_method="block_wise_fp8",
         )
 
     def roughen(self, logits):

@@ -6,25 +6,24 @@ from unittest import mock
 
 import pytest
 from support.checks import verify
-from support.problems import Problem
+from support.problems import KERNEL_FORMATS, Problem
 
 pytestmark = pytest.mark.backends("dlpack-cuda")
 
 ISLAND_BYTES = 40 << 20  # large enough for PyTorch to map each on its own
 ISLANDS = 20
-FORMATS = [("none", -1), ("weight_only_int8", -1), ("weight_only_int4", 64), ("block_wise_fp8", -1)]
 # Layers this small need a thousand rows to reach the tiled kernels.
 BATCHES = [(1, 64, 64, 4), (701, 64, 192, 40), (701, 192, 64, 40), (701, 64, 64, 4)]
 LAYERS = [
     *(
         Problem(*batch, quant_method=method, group_size=group)
-        for method, group in FORMATS
+        for method, group in KERNEL_FORMATS
         for batch in BATCHES
     ),
     *(Problem(tokens, 133, 67) for tokens in (1, 701)),
     Problem(3001, 8, 8),
     Problem(41, 133, 67, quant_method="block_wise_fp8"),
-    Problem(100, 2112, 2752, experts=3, top_k=3, quant_method="block_wise_fp8"),
+    Problem(200, 1104, 576, experts=3, top_k=2, quant_method="block_wise_fp8"),
 ]
 
 

@@ -49,7 +49,7 @@ def tolerance_of(backend, arguments):
     if not backend.on_gpu or arguments.get("quant_method") != "block_wise_fp8":
         return None
     rows = next(iter(arguments.values()))
-    is_long = rows.shape[-1] >= 2048 and rows.size // rows.shape[-1] >= 64
+    is_long = rows.shape[-1] >= 1024 and rows.size // rows.shape[-1] >= 64
     return TOLERANCE_FP8_ACTIVATIONS if is_long else None
 
 

@@ -24,6 +24,13 @@ QUANTIZED_FORMATS = (
     *((f"weight_only_int{bits}", group) for bits in (8, 4) for group in (-1, 64, 128)),
     ("block_wise_fp8", -1),
 )
+# One for each family of GPU kernels.
+KERNEL_FORMATS = (
+    ("none", -1),
+    ("weight_only_int8", -1),
+    ("weight_only_int4", 64),
+    ("block_wise_fp8", -1),
+)
 # Long arrays repeat their values to save time. With a prime period no two tiles are alike.
 PERIOD = 262_147
 

@@ -29,13 +29,14 @@ __device__ __forceinline__ void scale_and_add_bias(const Product& product, int e
   using T = typename Format::Element;
   const Projection& weights = product.weights;
   const bool scaled = Format::has_column_scales(weights);
-  if (!scaled && !weights.bias) return;
+  if (!scaled && !weights.bias && Format::kSumFactor == 1.0f) return;
 #pragma unroll
   for (int i = 0; i < 2 * kStrips; ++i) {
     const int strip = i / 2, half = i % 2;
     const int column = product.strip_column(panel, strip) + fragment_column(half);
     const int64_t index = expert * weights.outputs + min(column, int(weights.outputs) - 1);
-    const float scale = scaled ? float(static_cast<const T*>(weights.scale)[index]) : 1.0f;
+    const float scale =
+        scaled ? float(static_cast<const T*>(weights.scale)[index]) : Format::kSumFactor;
     const float bias = weights.bias ? float(static_cast<const T*>(weights.bias)[index]) : 0.0f;
 #pragma unroll
     for (int j = 0; j < kRows / 4; ++j) {

@@ -4,6 +4,7 @@
 //   kStripBytes          the room that a strip takes
 //   copy_strip(...)      starts the copy, with cp.async
 //   load(...)            this warp's 16 columns as four 16x16 fragments
+//   kSumFactor           what the sums still lack if load() has applied the scales
 //   kBoxed               whether a strip is a box of a byte matrix, which TMA can fetch
 #pragma once
 
@@ -21,7 +22,7 @@ struct Strip {
   int expert;
   int column;
   int block;
-  bool scales_now;  // false if the epilogue applies them
+  bool scales_now;  // false if they are applied to the sums
 };
 
 template <class Format>
@@ -59,6 +60,7 @@ __device__ __forceinline__ void for_each_vector(Copy copy) {
 struct Unscaled {
   static constexpr bool kScaled = false;
   static constexpr bool kFloat8Inputs = false;
+  static constexpr float kSumFactor = 1.0f;
   static MOE_INLINE bool has_column_scales(const Projection&) { return false; }
   static __device__ void copy_scales(char*, const Strip&, int) {}
 };
@@ -103,10 +105,10 @@ struct Boxed {
 
 // Rows that start anywhere are fetched as the aligned vectors that cover them, and the reader skips
 // the bytes in front. The matrix's last vector is cut short, since memory may end there.
-template <int kRowBytes>
+template <class Aligned>
 struct Unaligned {
   static constexpr bool kBoxed = false;
-  static constexpr int kPitch = kRowBytes + kVectorBytes;
+  static constexpr int kPitch = Aligned::kBoxBytes + kVectorBytes;
   static constexpr int kStripBytes = 64 * kPitch;
 
   struct Source {
@@ -120,7 +122,9 @@ struct Unaligned {
     }
   };
 
-  static __device__ Source locate(const Strip& strip, ByteMatrix matrix, BoxOrigin origin) {
+  static __device__ Source locate(const Strip& strip) {
+    const ByteMatrix matrix = Aligned::matrix(strip.weights);
+    const BoxOrigin origin = Aligned::origin(strip.column, strip.block);
     const int64_t offset =
         (strip.expert * matrix.rows + origin.row) * matrix.row_bytes + origin.byte;
     return {reinterpret_cast<uintptr_t>(strip.weights.weight) + offset, matrix.row_bytes,
@@ -129,7 +133,8 @@ struct Unaligned {
 
   // A thread keeps to rows 16 apart, which all have the same number of bytes in front.
   template <int kThreads>
-  static __device__ void copy(char* to, const Source& source) {
+  static __device__ void copy_strip(char* to, const Strip& strip) {
+    const Source source = locate(strip);
     if (source.rows_left <= 64 && source.bytes_left <= kPitch)
       return copy_end<kThreads>(to, source);
     for_each_vector<16, kPitch / kVectorBytes, kThreads>([&](int first_row, int vector) {
@@ -184,29 +189,21 @@ struct Plain : Boxed<Plain<T>, kBlockDepth, kSwizzleBytes>, Unscaled {
 
 // 16-bit [K,N] of any size and address.
 template <class T>
-struct PlainUnaligned : Unaligned<kSwizzleBytes>, Unscaled {
+struct PlainUnaligned : Unaligned<Plain<T>>, Unscaled {
   using Element = T;
-
-  static __device__ Source source(const Strip& strip) {
-    return locate(strip, Plain<T>::matrix(strip.weights),
-                  Plain<T>::origin(strip.column, strip.block));
-  }
-
-  template <int kThreads>
-  static __device__ void copy_strip(char* to, const Strip& strip) {
-    copy<kThreads>(to, source(strip));
-  }
+  using Base = Unaligned<Plain<T>>;
 
   static __device__ void load(const char* from, const char*, const Strip& strip, Fragments& to) {
     const auto row_of = [&](int input) {
-      return reinterpret_cast<const uint16_t*>(from + input * kPitch + source(strip).skip(input)) +
+      return reinterpret_cast<const uint16_t*>(from + input * Base::kPitch +
+                                               Base::locate(strip).skip(input)) +
              fragment_column(0);
     };
     const uint16_t* even = row_of(lane_index() % 4 * 2);
     const uint16_t* odd = row_of(lane_index() % 4 * 2 + 1);
 #pragma unroll
     for (int i = 0; i < 4 * kMmaSteps; ++i) {
-      const int offset = i / 2 * 8 * (kPitch / 2) + i % 2 * 8;
+      const int offset = i / 2 * 8 * (Base::kPitch / 2) + i % 2 * 8;
       to[i / 4][i % 4] = even[offset] | uint32_t(odd[offset]) << 16;
     }
   }

@@ -1,6 +1,7 @@
 #include <cstdlib>
 
 #include "core/checks.h"
+#include "cuda/ffn/float8_precision.cuh"
 #include "cuda/ffn/kernels.cuh"
 #include "cuda/ffn/quantized_formats.cuh"
 
@@ -41,17 +42,6 @@ Kernels quantized_kernels(Workload workload, bool hopper) {
   return kernels;
 }
 
-// FP8 activations pay once there are too many rows to hide behind the weights. They cost 4.2% of
-// the average output. The worst rows lose more, and over 5% in layers narrower than this.
-bool wants_float8_inputs(const ExpertWeights& weights, Workload workload) {
-  constexpr int kLeastRowsPerExpert = 64;
-  constexpr int kLeastHidden = 2048, kLeastWidth = 1536, kLeastFeatures = 8192;
-  const int64_t width = weights.width();
-  return workload.rows_per_expert >= kLeastRowsPerExpert && weights.hidden() >= kLeastHidden &&
-         width >= kLeastWidth && workload.top_k * width >= kLeastFeatures &&
-         width % kStripColumns == 0 && weights.activation == Activation::kSwiglu;
-}
-
 template <class T>
 Kernels kernels_for(const ExpertWeights& weights, Workload workload, bool hopper) {
   const auto aligned = [&](int element_bytes) {
@@ -65,9 +55,9 @@ Kernels kernels_for(const ExpertWeights& weights, Workload workload, bool hopper
       return quantized_kernels<Integer<T, 4>>(workload, hopper);
     case WeightFormat::kFloat8:
       if (!aligned(1)) return portable_kernels<Float8Unaligned<T>>();
-      if (hopper && wants_float8_inputs(weights, workload)) {
+      if (const auto residuals = choose_float8_residuals(weights, workload); hopper && residuals) {
         return {hopper::Ffn<Float8Direct<T>>::tile_rows, hopper::Ffn<Float8Direct<T>>::launch,
-                nullptr, true};
+                nullptr, residuals};
       }
       return quantized_kernels<Float8<T>>(workload, hopper);
     default:

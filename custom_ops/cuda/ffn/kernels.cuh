@@ -2,6 +2,8 @@
 // hopper/instances and portable/instances, so that they compile in parallel.
 #pragma once
 
+#include <optional>
+
 #include "cuda/ffn/problem.cuh"
 
 namespace moe::cuda {
@@ -36,7 +38,7 @@ struct Kernels {
   int (*tile_rows)(Workload);
   void (*ffn)(const Gpu&, const FfnProblem&);
   void (*gemv)(const Gpu&, const ExpertsTask&, const hopper::gemv::Plan&, float*);  // may be absent
-  bool float8_inputs = false;
+  std::optional<Residuals> float8_inputs = {};
 };
 
 // The kernels for this GPU and these weights, which may be pointed at an aligned copy.

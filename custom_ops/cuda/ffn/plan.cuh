@@ -16,22 +16,24 @@ struct FfnInput {
 class FfnPlan {
  public:
   // The result goes to `output`, whose rows must be aligned, or else to scratch.
-  // If the kernel cannot read the input as it is, this launches its conversion.
   FfnPlan(const Gpu& gpu, Workspace& workspace, const Kernels& kernels,
           const ExpertWeights& weights, const FfnInput& input, Workload workload, void* output);
 
-  // To be filled by write_schedule before run().
+  // To be filled by the kernel launched just before run(), with write_schedule.
   Schedule* schedule() const { return problem_.schedule; }
   RowTiling tiling() const {
     return {problem_.tile_rows, problem_.up.input.scales ? kFloat8RowStep : kRowStep};
   }
 
-  void run() const { launch_(gpu_, problem_); }
+  // Converts the input first, if the kernel cannot read it as it is.
+  void run() const;
   Rows result() const { return problem_.down.output; }
 
  private:
   const Gpu& gpu_;
   void (*launch_)(const Gpu&, const FfnProblem&);
+  DType dtype_;
+  FfnInput input_;
   FfnProblem problem_;
 };
 

@@ -42,13 +42,24 @@ struct alignas(16) Schedule {
   __device__ RowTile* tiles() { return reinterpret_cast<RowTile*>(this + 1); }
 };
 
+// Scratch memory may exceed the 2*R*(H+I) bytes of the two results by 16 MiB. This leaves some for
+// the sort's histograms and the schedule.
+inline constexpr int64_t kSpareBytes = 12 << 20;
+
+// For each product, how many blocks of its FP8 input have a residual.
+struct Residuals {
+  int up;
+  int down;
+};
+
 // 16-bit rows that start on 16-byte boundaries. Those read by cp.async are padded with zeros.
 struct Rows {
   void* data;
   int64_t pitch;  // in elements
   float* scales;  // if given, each element is two FP8 values, and these are [rows, blocks]
+  int residuals;  // this many blocks, from the first on, are each followed by their rounding errors
 
-  MOE_INLINE int float8_blocks() const { return pitch / (kFloat8Block / 2); }
+  MOE_INLINE int float8_blocks() const { return pitch / (kFloat8Block / 2); }  // with residuals
 };
 
 enum class Epilogue { kSwiglu, kSwigluOai, kLinear };

@@ -28,6 +28,7 @@ struct Integer : Boxed<Integer<T, kBits>, kStripColumns * kBits / 16, kSwizzleBy
   using Element = T;
   static constexpr bool kScaled = true;
   static constexpr bool kFloat8Inputs = false;
+  static constexpr float kSumFactor = 1.0f;
   static constexpr int kColumnsPerRow = 16 / kBits;
   static constexpr int kVectorsPerColumn = kBits / 2;
 
@@ -40,6 +41,10 @@ struct Integer : Boxed<Integer<T, kBits>, kStripColumns * kBits / 16, kSwizzleBy
 
   // One scale for a whole column can be left to the epilogue, where it is free and exact.
   static MOE_INLINE bool has_column_scales(const Projection& p) { return p.group_size >= p.inputs; }
+
+  static __device__ float scale_of(const char* scales, const Strip&, int half) {
+    return reinterpret_cast<const T*>(scales)[fragment_column(half)];
+  }
 
   // Called by eight lanes.
   static __device__ void copy_scales(char* to, const Strip& strip, int lane) {
@@ -72,6 +77,9 @@ struct Integer : Boxed<Integer<T, kBits>, kStripColumns * kBits / 16, kSwizzleBy
 
   static __device__ void load(const char* from, const char* scales, const Strip& strip,
                               Fragments& to) {
+    // Read even if they go unused: behind the test below, nothing would hide their latency.
+    const auto* early = reinterpret_cast<const volatile uint16_t*>(scales);
+    const uint16_t scale_bits[] = {early[fragment_column(0)], early[fragment_column(1)]};
     // Word w of a lane is vector w % kVectorsPerColumn of its column in half w / kVectorsPerColumn.
     uint32_t words[kVectorsPerColumn / 2][4];
 #pragma unroll
@@ -89,7 +97,7 @@ struct Integer : Boxed<Integer<T, kBits>, kStripColumns * kBits / 16, kSwizzleBy
     if (!strip.scales_now) return;
 #pragma unroll
     for (int i = 0; i < 4 * kMmaSteps; ++i) {
-      const T scale = reinterpret_cast<const T*>(scales)[fragment_column(i % 2)];
+      const T scale = bit_cast<T>(scale_bits[i % 2]);
       uint32_t& pair = to[i / 4][i % 4];
       pair = bit_cast<uint32_t>(__hmul2(bit_cast<Pair<T>>(pair), Pair<T>(scale, scale)));
     }
@@ -102,6 +110,11 @@ struct BlockScaled {
   using Element = T;
   static constexpr bool kScaled = true;
   static constexpr bool kFloat8Inputs = kDepth == kFloat8Block;
+  static constexpr bool kIsFloat16 = std::is_same_v<T, Float16>;
+  // Sign-extended and shifted, a byte has its fields in place, but is short by the exponents'
+  // biases. The scale makes up for that, and leaves to the sums what might overflow it.
+  static constexpr float kRebias = kIsFloat16 ? 0x1p8f : 0x1p120f;
+  static constexpr float kSumFactor = kIsFloat16 ? 1.0f : 0x1p32f;
 
   static MOE_INLINE bool has_column_scales(const Projection&) { return false; }
   static MOE_INLINE ByteMatrix matrix(const Projection& p) { return {p.outputs, p.inputs}; }
@@ -120,31 +133,31 @@ struct BlockScaled {
                             sizeof(float));
   }
 
+  static __device__ float scale_of(const char* scales, const Strip& strip, int half) {
+    const int block = (strip.column % kFloat8Block + fragment_column(half)) / kFloat8Block;
+    return reinterpret_cast<const float*>(scales)[block];
+  }
+
   // bytes_of(i) has the two values of register i in its low bytes.
   template <class BytesOf>
   static __device__ void expand(const char* scales, const Strip& strip, Fragments& to,
                                 BytesOf bytes_of) {
-    constexpr bool kIsFloat16 = std::is_same_v<T, Float16>;
-    // Sign-extended and shifted, a byte has its fields in place, but is short by the exponents'
-    // biases.
     constexpr int kShift = kIsFloat16 ? 7 : 4;
     constexpr uint32_t kFields = (0x8000 | 0x7f << kShift) * 0x00010001u;
-    const Pair<T> rebias = bit_cast<Pair<T>>(pack<T>(0x1p120f, 0x1p120f));
+    const auto both = [](float value) { return bit_cast<Pair<T>>(pack<T>(value, value)); };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int block = (strip.column % kFloat8Block + fragment_column(half)) / kFloat8Block;
-      const float scale =
-          reinterpret_cast<const float*>(scales)[block] * (kIsFloat16 ? 0x1p8f : 1.0f);
       // In two terms, or the scale's rounding would bias the whole block.
-      const auto high = bit_cast<Pair<T>>(pack<T>(scale, scale));
-      const auto low = bit_cast<Pair<T>>(pack<T>(scale - float(high.x), scale - float(high.x)));
+      const float scale = scale_of(scales, strip, half) * (kRebias / kSumFactor);
+      const Pair<T> high = both(scale), low = both(scale - float(high.x));
 #pragma unroll
       for (int i = half; i < 4 * kMmaSteps; i += 2) {
         uint32_t extended;
         asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(extended) : "r"(bytes_of(i)));
-        auto value = bit_cast<Pair<T>>(extended << kShift & kFields);
-        if constexpr (!kIsFloat16) value = __hmul2(value, rebias);
-        to[i / 4][i % 4] = bit_cast<uint32_t>(__hfma2(value, high, __hmul2(value, low)));
+        const auto value = bit_cast<Pair<T>>(extended << kShift & kFields);
+        to[i / 4][i % 4] =
+            bit_cast<uint32_t>(strip.scales_now ? __hfma2(value, high, __hmul2(value, low))
+                                                : __hmul2(value, both(kRebias)));
       }
     }
   }
@@ -169,23 +182,15 @@ struct Float8Direct : Boxed<Float8Direct<T>, kStripColumns, kFloat8Block>,
 
 // FP8 [N,K] of any size and address. What follows a row's end is finite, and meets zeros.
 template <class T>
-struct Float8Unaligned : Unaligned<kBlockDepth>, BlockScaled<T> {
-  static __device__ Source source(const Strip& strip) {
-    return locate(strip, Float8<T>::matrix(strip.weights),
-                  Float8<T>::origin(strip.column, strip.block));
-  }
-
-  template <int kThreads>
-  static __device__ void copy_strip(char* to, const Strip& strip) {
-    copy<kThreads>(to, source(strip));
-  }
+struct Float8Unaligned : Unaligned<Float8<T>>, BlockScaled<T> {
+  using Base = Unaligned<Float8<T>>;
 
   static __device__ void load(const char* from, const char* scales, const Strip& strip,
                               Fragments& to) {
     BlockScaled<T>::expand(scales, strip, to, [&](int i) {
       const int column = fragment_column(i % 2);
-      const auto* pair = reinterpret_cast<const uint8_t*>(from) + column * kPitch +
-                         source(strip).skip(column) + i / 2 * 8 + lane_index() % 4 * 2;
+      const auto* pair = reinterpret_cast<const uint8_t*>(from) + column * Base::kPitch +
+                         Base::locate(strip).skip(column) + i / 2 * 8 + lane_index() % 4 * 2;
       return pair[0] | uint32_t(pair[1]) << 8;
     });
   }

@@ -7,12 +7,15 @@ namespace moe::cuda {
 
 // Eight lanes copy a row's 128 bytes, and go on to another row in each pass.
 //
-// The rows' addresses wait in shared memory and are read a batch at a time. Computed on the spot,
-// they would all pass through one pair of registers, and each copy would stall on the one before.
-template <int kThreads, int kMostRows, int kBatch>
+// The rows' addresses wait in shared memory and are read in batches of up to kMostAddresses.
+// Computed on the spot, they would all pass through one pair of registers, and each copy would
+// stall on the one before. On Hopper, the tensor cores would then wait for these warps.
+template <int kThreads, int kMostRows, int kMostAddresses>
 class TokenGather {
   static constexpr int kRowsPerPass = kThreads / 8;
-  static constexpr int kPasses = round_up(ceil_div(kMostRows, kRowsPerPass), kBatch);
+  static constexpr int kPasses = kMostRows / kRowsPerPass;
+  static constexpr int kBatch = kPasses / ceil_div(kPasses, kMostAddresses);
+  static_assert(kMostRows % (kBatch * kRowsPerPass) == 0);
   static_assert(kRowsPerPass % 8 == 0, "a thread's rows must share one swizzle");
 
  public:
@@ -21,7 +24,10 @@ class TokenGather {
   };
 
   __device__ TokenGather(const Product& product, int first_row, int rows, Addresses& addresses)
-      : addresses_(addresses.of[row_of(0)]), inputs_(product.input_columns()), rows_(rows) {
+      : addresses_(addresses.of[row_of(0)]),
+        byte_(vector() * kVectorBytes),
+        row_bytes_(2 * product.input_columns()),
+        rows_(rows) {
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < kPasses; first += 8) {
@@ -34,37 +40,37 @@ class TokenGather {
     __syncwarp();
   }
 
-  // Calls await_room() before it writes. Rows past the tile's end keep what they held: no other
-  // row's result depends on them.
+  // Copies the next kBlocks, and calls await_room() before each batch. Rows past the tile's end
+  // keep what they held: no other row's result depends on them.
   template <int kBlocks, class AwaitRoom>
-  __device__ void copy(char* to, int block, int block_bytes, AwaitRoom await_room) const {
-    const int input = block * kBlockDepth + vector() * kHalvesPerVector;
-    to += swizzled(row_of(0), vector());
-    int first = 0;
-#pragma unroll 1
-    do {
+  __device__ __forceinline__ void copy_next(char* to, int block_bytes, AwaitRoom await_room) {
+    const uint32_t place = shared_address(to) + swizzled(row_of(0), vector());
+    // The last term is zero. Without it, the compiler hoists every row's test and spills them.
+    const int rows_left = rows_ - row_of(0) + byte_ / (1u << 31);
+#pragma unroll
+    for (int first = 0; first < kPasses; first += kBatch) {
+      if (first > 0 && first * kRowsPerPass >= rows_) break;
       const char* from[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         // Written out, or the compiler moves each sum down to its copy.
-        asm volatile("mad.wide.s32 %0, %1, 2, %2;"
+        asm volatile("add.u64 %0, %1, %2;"
                      : "=l"(from[i])
-                     : "r"(input), "l"(addresses_[first + i]));
+                     : "l"(addresses_[first + i]), "l"(uint64_t{byte_}));
       }
-      if (first == 0) await_room();
-      const int rows_left = rows_ - row_of(first);
+      await_room();  // needed once, but it also keeps the sums ahead of the copies
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (kBlocks > 1 && (first + i) * kRowsPerPass >= rows_) break;
-        if (i * kRowsPerPass >= rows_left) continue;
+        const int row = (first + i) * kRowsPerPass;
+        if (kBlocks > 1 && row >= rows_) break;
 #pragma unroll
         for (int b = 0; b < kBlocks; ++b) {
-          copy_vector_async(to + b * block_bytes + i * kRowsPerPass * kSwizzleBytes,
-                            from[i] + b * kSwizzleBytes, input + b * kBlockDepth < inputs_);
+          copy_vector_async_if(row < rows_left, place + b * block_bytes + row * kSwizzleBytes,
+                               from[i] + b * kSwizzleBytes, byte_ + b * kSwizzleBytes < row_bytes_);
         }
       }
-      to += kBatch * kRowsPerPass * kSwizzleBytes;
-    } while ((first += kBatch) * kRowsPerPass < rows_);
+    }
+    byte_ += kBlocks * kSwizzleBytes;
   }
 
  private:
@@ -74,7 +80,8 @@ class TokenGather {
   }
 
   const char** addresses_;
-  int inputs_;
+  unsigned byte_;
+  unsigned row_bytes_;
   int rows_;
 };
 

@@ -15,10 +15,11 @@ template <class Format>
 __device__ void initialize_barriers(const Parameters& p, Control& control, int warp) {
   if (cute::elect_one_sync()) {
 #pragma unroll 1
-    for (int i = warp; i < max(p.weight_stages, p.token_stages); i += kThreads / kWarp) {
+    for (int i = warp; i < max(p.rings.weight_stages, p.rings.token_stages);
+         i += kThreads / kWarp) {
       for (auto& team : control.weights)
-        team[i].initialize(PanelLoader<Format, kWarp>::kArrivals, kTeamWarps);
-      control.tokens[i].initialize(kTokenThreads, kTeams * kTeamWarps);
+        team[i].initialize(PanelLoader<Format, kWarp>::kArrivals, kPanelThreads);
+      control.tokens[i].initialize(kTokenThreads, kTeams * kPanelThreads);
     }
     if (warp < kQueuedTiles) control.queue[warp].initialize(1, TileQueue::kReaders);
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
@@ -34,7 +35,7 @@ __global__ void __launch_bounds__(kThreads, 1) ffn_kernel(const __grid_constant_
   initialize_barriers<Format>(p, memory.control(), warp);
 
   if (warp < kTeams * kTeamWarps) {
-    cutlass::arch::warpgroup_reg_alloc<kHasSpareRegisters<Format> ? 224 : 232>();
+    cutlass::arch::warpgroup_reg_alloc<kTeamRegisters<Format>>();
     // A descriptor takes a microsecond to fetch, and these warps have nothing to do yet.
     const PhaseParameters& phase = p.phases[warp / kTeamWarps];
     if (const int map = warp % kTeamWarps;
@@ -44,7 +45,7 @@ __global__ void __launch_bounds__(kThreads, 1) ffn_kernel(const __grid_constant_
     __syncwarp();
     run_team(p, memory, {warp / kTeamWarps, warp % kTeamWarps});
   } else {
-    cutlass::arch::warpgroup_reg_dealloc<kHasSpareRegisters<Format> ? 56 : 40>();
+    cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters<Format>>();
     // The other warps touch memory only for tiles that these have handed out.
     prefetch(p.schedule);
     await_inputs();
@@ -81,10 +82,9 @@ void Ffn<Format>::launch(const Gpu& gpu, const FfnProblem& problem) {
                      problem.schedule,
                      problem.output_overwrites_input,
                      tuning.teams_per_tile(),
+                     Format::kFloat8Inputs,
                      tuning.stages_in_flight(),
-                     tuning.weight_stages(),
-                     tuning.token_stages(),
-                     problem.tile_rows * kSwizzleBytes,
+                     tuning.rings(),
                      tuning.weight_cache_hint()};
   gpu.launch(ffn_kernel<Format>, {gpu.multiprocessors(), kThreads, kSharedBytes}, p);
 }

@@ -34,19 +34,28 @@ inline constexpr bool kIsPlain = std::is_same_v<Format, Plain<typename Format::E
 
 // As many sums as a thread's registers hold beside the weights or products that pass through them.
 inline constexpr int kMostPlainRows = 192;
+inline constexpr int kMostFloat8Rows = 2 * kFloat8RowStep;
 template <class Format>
 inline constexpr int kMostRows = kIsPlain<Format>              ? kMostPlainRows
                                  : kBlocksPerStage<Format> > 1 ? 64
-                                 : Format::kFloat8Inputs       ? 128
+                                 : Format::kFloat8Inputs       ? kMostFloat8Rows
                                                                : 160;
 
-// Whether the teams can leave the other warps 56 registers rather than 40.
+// Each thread starts with 168 registers. The loading warps keep as many as the teams can spare.
 template <class Format>
-inline constexpr bool kHasSpareRegisters = !Format::kScaled || kMostRows<Format> <= 128;
+inline constexpr uint32_t kLoaderRegisters = Format::kFloat8Inputs ? 72 : 56;
+template <class Format>
+inline constexpr uint32_t kTeamRegisters = (168 * (kTeams + 1) - kLoaderRegisters<Format>) / kTeams;
 
 template <class Format>
-__device__ __forceinline__ int stages_of(const Product& product) {
+__device__ __forceinline__ int token_stages_of(const Product& product) {
   return ceil_div(unsigned(product.blocks()), kBlocksPerStage<Format>);
+}
+
+// A residual meets the weights of the block before it.
+template <class Format>
+__device__ __forceinline__ int weight_stages_of(const Product& product) {
+  return token_stages_of<Format>(product) - (Format::kFloat8Inputs ? product.input.residuals : 0);
 }
 
 enum Phase { kUp, kDown, kDone };
@@ -55,7 +64,7 @@ enum Phase { kUp, kDown, kDone };
 struct Tile {
   int phase;
   int row_tile;
-  int panels[kTeams];  // negative for a team that sits this one out
+  int panels[kTeams];  // negative for a team that sits this one out; equal if they share one
   int expert;
   int first_row;
   int rows;
@@ -72,21 +81,30 @@ struct PhaseParameters {
   int band;    // row tiles that take their turns together
 };
 
+struct Rings {
+  int weight_stages;
+  int token_stages;
+  int token_block_bytes;
+};
+
+// Constants, since FP8 tokens leave the teams no time to compute addresses.
+inline constexpr Rings kFloat8Rings{3, 5, kMostFloat8Rows * kSwizzleBytes};
+
 struct Parameters {
   PhaseParameters phases[2];
   RowMap zeros;  // for the blocks that fill up a product's last stage
   Schedule* schedule;
   bool output_overwrites_input;
   int teams_per_tile;
-  int stages_in_flight;  // for each team
-  int weight_stages;
-  int token_stages;
-  int token_block_bytes;
+  bool shares_lone_panels;  // rather than leave one team idle
+  int stages_in_flight;     // for each team
+  Rings rings;
   uint64_t weight_cache_hint;
 };
 
+// The registers that its warps can spare hold addresses.
 template <class Format>
-using Gather = TokenGather<kTokenThreads, kMostRows<Format>, kHasSpareRegisters<Format> ? 8 : 4>;
+using Gather = TokenGather<kTokenThreads, kMostRows<Format>, (kLoaderRegisters<Format> - 32) / 2>;
 
 struct alignas(kVectorBytes) Control {
   StageBarriers weights[kTeams][kMostStages];
@@ -108,7 +126,14 @@ class SharedMemory {
   static constexpr int kTokenScaleBytes =
       Format::kFloat8Inputs ? kMostRows<Format> * sizeof(float) : 0;
 
-  __device__ SharedMemory(char* base, const Parameters& parameters) : base_(base), p_(parameters) {}
+  static_assert(!Format::kFloat8Inputs ||
+                kFloat8Rings.weight_stages * kBytesPerWeightStage +
+                        kFloat8Rings.token_stages *
+                            (kFloat8Rings.token_block_bytes + kTokenScaleBytes) <=
+                    kBytesForStages);
+
+  __device__ SharedMemory(char* base, const Parameters& parameters)
+      : base_(base), rings_(Format::kFloat8Inputs ? Rings(kFloat8Rings) : parameters.rings) {}
 
   __device__ Control& control() const {
     return *reinterpret_cast<Control*>(base_ + kSharedBytes - sizeof(Control));
@@ -119,27 +144,28 @@ class SharedMemory {
   __device__ char* output(int team, int slot) const {
     return base_ + (team * kOutputSlots + slot) * kOutputSlotBytes;
   }
-  __device__ char* tokens(int stage, int block = 0) const {
-    return base_ + kOutputBytes + (stage * kBlocksPerStage<Format> + block) * p_.token_block_bytes;
+  __device__ char* tokens(int stage) const {
+    return base_ + kOutputBytes + stage * kBlocksPerStage<Format> * rings_.token_block_bytes;
   }
+  __device__ int token_block_bytes() const { return rings_.token_block_bytes; }
   __device__ char* strips(int team, int stage) const {
-    return tokens(p_.token_stages) + (stage * kTeams + team) * Loader::kBytes;
+    return tokens(rings_.token_stages) + (stage * kTeams + team) * Loader::kBytes;
   }
   __device__ char* scales(int team, int stage) const {
-    return strips(0, p_.weight_stages) + (stage * kTeams + team) * Loader::kScalesBytes;
+    return strips(0, rings_.weight_stages) + (stage * kTeams + team) * Loader::kScalesBytes;
   }
   __device__ float* token_scales(int stage) const {
-    return reinterpret_cast<float*>(scales(0, p_.weight_stages) + stage * kTokenScaleBytes);
+    return reinterpret_cast<float*>(scales(0, rings_.weight_stages) + stage * kTokenScaleBytes);
   }
 
   __device__ Pipe weight_pipe(int team) const {
-    return {control().weights[team], p_.weight_stages};
+    return {control().weights[team], rings_.weight_stages};
   }
-  __device__ Pipe token_pipe() const { return {control().tokens, p_.token_stages}; }
+  __device__ Pipe token_pipe() const { return {control().tokens, rings_.token_stages}; }
 
  private:
   char* base_;
-  const Parameters& p_;
+  const Rings rings_;
 };
 
 }  // namespace moe::cuda::hopper

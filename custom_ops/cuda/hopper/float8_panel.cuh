@@ -15,47 +15,44 @@ namespace moe::cuda::hopper {
 template <class Format>
 class Float8Panel {
  public:
-  __device__ Float8Panel(const PhaseParameters& phase, const Tile& tile, int index)
-      : phase_(phase), product_(phase.product), tile_(tile), index_(index) {}
+  __device__ Float8Panel(const PhaseParameters& phase, const Tile& tile, int team)
+      : phase_(phase),
+        product_(phase.product),
+        tile_(tile),
+        team_(team),
+        index_(tile.panel_of(team)),
+        is_shared_(tile.panels[0] == tile.panels[1]),
+        first_row_(is_shared_ ? team * kFloat8RowStep : 0),
+        rows_(is_shared_ ? min(tile.rows - first_row_, kFloat8RowStep) : tile.rows) {}
 
   template <class Meanwhile>
   __device__ __forceinline__ void multiply(StageReader<Format>& stages, Meanwhile meanwhile) {
-    with_row_count<kFloat8RowStep, kMostRows<Format>>(tile_.rows, [&](auto rows) {
+    const int count = weight_stages_of<Format>(product_), residuals = product_.input.residuals;
+    // Through a shuffle, or the compiler would work it out again in every stage.
+    const int my_row = __shfl_sync(kAllLanes, first_row_ + fragment_column(0), lane_index());
+    with_row_count<kFloat8RowStep, kMostRows<Format>>(rows_, [&](auto rows) {
       constexpr int kUsedParts = rows.value / kFloat8RowStep;
-      stages.for_each_stage(product_, [&](int stage) {
-        // Reads of shared memory queue behind the tensor cores' own, so these go first.
-        float scales[kUsedParts][kStrips][2];
-#pragma unroll
-        for (int i = 0; i < kUsedParts * kStrips * 2; ++i) {
-          const int part = i / 4, strip = i / 2 % 2, half = i % 2;
-          scales[part][strip][half] =
-              *reinterpret_cast<const float*>(stages.scales(strip)) *
-              stages.token_scales()[part * kFloat8RowStep + fragment_column(half)];
-        }
-#pragma unroll
-        for (int part = 0; part < kUsedParts; ++part) {
-          float products[kSumsPerPart];
-          start(stages, part, products);
-          if (part == 0 && stage > 0) meanwhile();
-          cute::warpgroup_wait<0>();
-          Mma::pin(products);
-#pragma unroll
-          for (int i = 0; i < kSumsPerPart; ++i)
-            sums_[part][i] += products[i] * scales[part][i / kSumsPerStrip][i / 2 % 2];
-          Mma::pin(sums_[part]);
-        }
-      });
+      int turn = 0;
+      const auto in_second_turn = [&] {
+        if (turn == 1) meanwhile();
+      };
+#pragma unroll 1
+      for (; turn < residuals; ++turn)
+        add<kUsedParts>(stages.template take<2>(), my_row, in_second_turn);
+#pragma unroll 1
+      for (; turn < count; ++turn)
+        add<kUsedParts>(stages.template take<1>(), my_row, in_second_turn);
     });
   }
 
   __device__ __forceinline__ void store(OutputSlots<Format>& slots,
-                                        const SharedMemory<Format>& memory, Member member) {
+                                        const SharedMemory<Format>& memory) {
     if (product_.weights.bias) add_bias();
-    if (product_.epilogue != Epilogue::kLinear) return store_activations(memory, member.team);
+    if (product_.epilogue != Epilogue::kLinear) return store_activations(memory);
 #pragma unroll
     for (int i = 0; i < kParts * kStrips; ++i) {
       const int part = i / kStrips, strip = i % kStrips;
-      if (part * kFloat8RowStep >= tile_.rows) break;
+      if (part * kFloat8RowStep >= rows_) break;
       slots.template send<2>(
           phase_, tile_,
           [&](char* slot) {
@@ -63,7 +60,7 @@ class Float8Panel {
           },
           [&](int box) {
             return BoxPlace{product_.strip_column(index_, strip),
-                            part * kFloat8RowStep + box * RowMap::kBoxRows};
+                            first_row_ + part * kFloat8RowStep + box * RowMap::kBoxRows};
           });
     }
   }
@@ -75,15 +72,45 @@ class Float8Panel {
   static constexpr int kSumsPerStrip = kStripColumns / 2, kSumsPerPart = kStrips * kSumsPerStrip;
   static_assert(kParts == kOutputSlots && kFloat8RowStep * kSwizzleBytes == kOutputSlotBytes);
 
-  static __device__ __forceinline__ void start(const StageReader<Format>& stages, int part,
+  // A team has no registers for two parts' products, so it multiplies and adds by turns. Every
+  // other instruction here adds to the kernel's time.
+  template <int kUsedParts, int kTerms, class Meanwhile>
+  __device__ __forceinline__ void add(const Stage<kTerms>& stage, int my_row, Meanwhile meanwhile) {
+    // Reads of shared memory queue behind the tensor cores' own, so these go first.
+    float scales[kUsedParts][kStrips][2];
+#pragma unroll
+    for (int i = 0; i < kUsedParts * kStrips * 2; ++i) {
+      const int part = i / 4, strip = i / 2 % 2, half = i % 2;
+      scales[part][strip][half] =
+          *reinterpret_cast<const float*>(stage.scales + strip * kScaleBytes) *
+          stage.token_scales[part * kFloat8RowStep + my_row + 8 * half];
+    }
+#pragma unroll
+    for (int part = 0; part < kUsedParts; ++part) {
+      float products[kSumsPerPart];
+      start(stage, first_row_ + part * kFloat8RowStep, products);
+      if (part == 0) meanwhile();
+      cute::warpgroup_wait<0>();
+      if (part == kUsedParts - 1) stage.release();
+      Mma::pin(products);
+#pragma unroll
+      for (int i = 0; i < kSumsPerPart; ++i)
+        sums_[part][i] += products[i] * scales[part][i / kSumsPerStrip][i / 2 % 2];
+      Mma::pin(sums_[part]);
+    }
+  }
+
+  template <int kTerms>
+  static __device__ __forceinline__ void start(const Stage<kTerms>& stage, int row,
                                                float* products) {
-    const uint64_t tokens = describe(stages.tokens() + part * kFloat8RowStep * kSwizzleBytes);
-    const uint64_t weights = describe(stages.strip(0));
     Mma::pin(products);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int step = 0; step < kMmaSteps; ++step) {
-      Mma::run(tokens + step * kStepAlongRows, weights + step * kStepAlongRows, products, step > 0);
+    for (int i = 0; i < kTerms * kMmaSteps; ++i) {
+      const int along = i % kMmaSteps * kStepAlongRows;
+      Mma::run(
+          describe(stage.tokens[i / kMmaSteps]) + (row * (kSwizzleBytes / kVectorBytes) + along),
+          describe(stage.strips) + along, products, i > 0);
     }
     cute::warpgroup_commit_batch();
   }
@@ -117,37 +144,47 @@ class Float8Panel {
 
   // The two teams' activations are one block of scales, so they quantise them together. These tiles
   // all come before any that TMA stores, so both slots are free.
-  __device__ __forceinline__ void store_activations(const SharedMemory<Format>& memory,
-                                                    int team) const {
+  __device__ __forceinline__ void store_activations(const SharedMemory<Format>& memory) const {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      if (part * kFloat8RowStep >= tile_.rows) break;
-      fill(memory.output(team, part),
+      if (part * kFloat8RowStep >= rows_) break;
+      fill(is_shared_ ? memory.output(0, team_) : memory.output(team_, part),
            [&](int at) { return swiglu(sums_[part][at], sums_[part][kSumsPerStrip + at]); });
     }
-    const bool alone = tile_.panel_of(1 - team) < 0;
-    const int threads = alone ? kPanelThreads : kTeams * kPanelThreads;
-    const auto synchronize = [&] { __barrier_sync_count(alone ? 1 + team : 1 + kTeams, threads); };
-    const int piece = lane_index() % kLanesPerFloat8Block, holder = piece / 4;
-    synchronize();
-#pragma unroll 2
-    for (int turn = 0; turn < tile_.rows * kLanesPerFloat8Block; turn += threads) {
-      const int row = (turn + (threadIdx.x & (threads - 1))) / kLanesPerFloat8Block;
-      uint4 vectors[2] = {};
-      for (int i = 0; i < 2 && !(alone && holder); ++i) {
-        vectors[i] = *reinterpret_cast<const uint4*>(memory.output(alone ? team : holder, 0) +
-                                                     swizzled(row, piece % 4 * 2 + i));
-      }
-      store_as_float8<T, 1>(vectors, product_.output, tile_.first_row + row, index_ / kTeams,
-                            row < tile_.rows);
+    synchronize_teams();
+    // All turns side by side, since each is one long chain of latencies.
+    constexpr int kRowsPerTurn = kTeams * kPanelThreads / kLanesPerFloat8Block;
+    constexpr int kTurns = kMostRows<Format> / kRowsPerTurn;
+    const int row = threadIdx.x / kLanesPerFloat8Block;
+    const int lane = threadIdx.x % kLanesPerFloat8Block, holder = lane / 4;
+    uint4 vectors[kTurns][2] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * kTurns; ++i) {
+      if (is_shared_ && holder) break;
+      vectors[i / 2][i % 2] = *reinterpret_cast<const uint4*>(
+          memory.output(holder, 0) + swizzled(i / 2 * kRowsPerTurn + row, lane % 4 * 2 + i % 2));
     }
-    synchronize();
+    Float8Piece pieces[kTurns];
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn)
+      pieces[turn] = Float8Piece::round<T>(vectors[turn], false);
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (turn * kRowsPerTurn + row >= tile_.rows) break;
+      pieces[turn].store(product_.output, tile_.first_row + turn * kRowsPerTurn + row,
+                         index_ / kTeams);
+    }
+    synchronize_teams();
   }
 
   const PhaseParameters& phase_;
   const Product& product_;
   const Tile& tile_;
+  int team_;
   int index_;
+  bool is_shared_;  // then each team takes one part of the rows
+  int first_row_;
+  int rows_;
   // sums_[part][4*j + 2*half + i] is for row 64*part + fragment_column(half), column 8*j +
   // 2*(lane%4) + i.
   float sums_[kParts][kSumsPerPart] = {};

@@ -120,8 +120,8 @@ class Team {
   __device__ Strip strip_at(bool down, int unit, int step, int strip) const {
     const int expert = __shfl_sync(kAllLanes, expert_, unit),
               panel = __shfl_sync(kAllLanes, panel_, unit);
-    if (down) return {p_.down.weights, expert, p_.down.strip_column(step, strip), panel, true};
-    return {p_.up.weights, expert, p_.up.strip_column(panel, strip), step, true};
+    if (down) return {p_.down.weights, expert, p_.down.strip_column(step, strip), panel, false};
+    return {p_.up.weights, expert, p_.up.strip_column(panel, strip), step, false};
   }
 
   // Runs ahead through the same order as the two products: units then blocks, panels then units.
@@ -154,16 +154,27 @@ class Team {
     for (int i = 0; i < 2 * kMmaSteps; ++i)
       pairs[i] = reinterpret_cast<const uint32_t*>(inputs)[4 * i + lane_index() % 4];
     draining_.wait_until_full();
+    const char* scales = scales_ + draining_.stage() * Loader::kScalesBytes;
     Fragments weights[kStrips];
+    float factors[kStrips][2];
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      Format::load(strips_ + draining_.stage() * Loader::kBytes + strip * Format::kStripBytes,
-                   scales_ + draining_.stage() * Loader::kScalesBytes + strip * kScaleBytes,
-                   strip_at(down, unit, step, strip), weights[strip]);
+    for (int i = 0; i < kStrips; ++i) {
+      const Strip strip = strip_at(down, unit, step, i);
+      Format::load(strips_ + draining_.stage() * Loader::kBytes + i * Format::kStripBytes,
+                   scales + i * kScaleBytes, strip, weights[i]);
+      if constexpr (Format::kScaled) {
+        for (int half = 0; half < 2; ++half)
+          factors[i][half] = Format::scale_of(scales + i * kScaleBytes, strip, half);
+      }
     }
+    // There are fewer products to scale than weights.
+    float products[kStrips][4] = {};
 #pragma unroll
     for (int i = 0; i < kMmaSteps * kStrips; ++i)
-      mma<T>(sums[i % 2], weights[i % 2][i / 2], pairs + i / 2 * 2);
+      mma<T>((Format::kScaled ? products : sums)[i % 2], weights[i % 2][i / 2], pairs + i / 2 * 2);
+#pragma unroll
+    for (int i = 0; Format::kScaled && i < 2 * kStrips; ++i)
+      sums[i / 2][i % 2 * 2] += products[i / 2][i % 2 * 2] * factors[i / 2][i % 2];
     draining_.advance();
     synchronize_team(team_);
     load_next();

@@ -12,8 +12,8 @@ namespace moe::cuda::hopper {
 template <class Format>
 class Panel {
  public:
-  __device__ Panel(const PhaseParameters& phase, const Tile& tile, int index)
-      : phase_(phase), product_(phase.product), tile_(tile), index_(index) {}
+  __device__ Panel(const PhaseParameters& phase, const Tile& tile, int team)
+      : phase_(phase), product_(phase.product), tile_(tile), index_(tile.panel_of(team)) {}
 
   // `meanwhile` is called at moments when the warp would otherwise wait for the tensor cores.
   template <class Meanwhile>
@@ -21,21 +21,26 @@ class Panel {
     with_row_count<kRowGranule, kRows>(tile_.rows, [&](auto rows) {
       using Mma = Wgmma<T, rows.value>;
       for (auto& strip : sums_) Mma::pin(strip);
-      stages.for_each_stage(product_, [&](int stage) {
+      const int count = weight_stages_of<Format>(product_);
+      int turn = 0;
+      // If the loop could run no times, ptxas would serialise every wgmma in it.
+#pragma unroll 1
+      do {
+        const Stage<1> stage = stages.take();
         if constexpr (kIsPlain<Format>) {
-          start_from_shared_memory<Mma>(stages, stage);
+          start_from_shared_memory<Mma>(stage, turn);
         } else {
-          start_from_registers<Mma>(stages, stage);
+          start_from_registers<Mma>(stage, turn, stages.token_block_bytes());
         }
-        if (stage > 0) meanwhile();
+        if (turn > 0) meanwhile();
         cute::warpgroup_wait<0>();
-      });
+        stage.release();
+      } while (++turn < count);
       for (auto& strip : sums_) Mma::pin(strip);
     });
   }
 
-  __device__ __forceinline__ void store(OutputSlots<Format>& slots, const SharedMemory<Format>&,
-                                        Member) {
+  __device__ __forceinline__ void store(OutputSlots<Format>& slots, const SharedMemory<Format>&) {
     scale_and_add_bias<Format, kRows>(product_, tile_.expert, index_, sums_);
     with_output(product_.epilogue, [&](auto output) {
 #pragma unroll
@@ -54,36 +59,36 @@ class Panel {
   static_assert(kRows % RowMap::kBoxRows == 0);
 
   template <class Mma>
-  __device__ __forceinline__ void start_from_shared_memory(const StageReader<Format>& stages,
-                                                           int stage) {
-    const uint64_t weights = describe(stages.strip(0)), tokens = describe(stages.tokens());
+  __device__ __forceinline__ void start_from_shared_memory(const Stage<1>& stage, int turn) {
+    const Descriptor weights = describe(stage.strips), tokens = describe(stage.tokens[0]);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kMmaSteps * kStrips; ++i) {
       const int step = i / kStrips, strip = i % kStrips;
       Mma::run(weights + (strip * kMmaSteps + step) * kStepAcrossRows,
-               tokens + step * kStepAlongRows, sums_[strip], stage > 0 || step > 0);
+               tokens + step * kStepAlongRows, sums_[strip], turn > 0 || step > 0);
     }
     cute::warpgroup_commit_batch();
   }
 
   // Each strip is expanded while the tensor cores work on the one before.
   template <class Mma>
-  __device__ __forceinline__ void start_from_registers(const StageReader<Format>& stages,
-                                                       int stage) {
+  __device__ __forceinline__ void start_from_registers(const Stage<1>& stage, int turn,
+                                                       int token_block_bytes) {
 #pragma unroll
     for (int i = 0; i < kBlocksPerStage<Format> * kStrips; ++i) {
       const int block = i / kStrips, side = i % kStrips;
-      const uint64_t tokens = describe(stages.tokens(block));
+      const Descriptor tokens = describe(stage.tokens[0] + block * token_block_bytes);
       const Strip strip = strip_of<Format>(product_, tile_.expert, index_, side,
-                                           stage * kBlocksPerStage<Format> + block);
+                                           turn * kBlocksPerStage<Format> + block);
       Fragments weights;
-      Format::load(stages.strip(i), stages.scales(i), strip, weights);
+      Format::load(stage.strips + i * Format::kStripBytes, stage.scales + i * kScaleBytes, strip,
+                   weights);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int step = 0; step < kMmaSteps; ++step) {
         Mma::run(weights[step], tokens + step * kStepAlongRows, sums_[side],
-                 stage > 0 || block > 0 || step > 0);
+                 turn > 0 || block > 0 || step > 0);
       }
       cute::warpgroup_commit_batch();
     }

@@ -14,6 +14,8 @@ __device__ __forceinline__ void synchronize_team(int team) {
   __barrier_sync_count(1 + team, 4 * kWarp);
 }
 
+__device__ __forceinline__ void synchronize_teams() { __barrier_sync_count(3, 8 * kWarp); }
+
 struct StageBarriers {
   uint64_t full;
   uint64_t empty;
@@ -24,16 +26,18 @@ struct StageBarriers {
   }
 };
 
-// One warp's position in the ring.
+// One thread's position in the ring.
 class Pipe {
  public:
   __device__ Pipe(StageBarriers* barriers, int stages) : barriers_(barriers), stages_(stages) {}
 
   __device__ int stage() const { return stage_; }
   __device__ uint64_t* full() const { return &barriers_[stage_].full; }
+  __device__ uint64_t* empty() const { return &barriers_[stage_].empty; }
 
   __device__ void wait_until_full() const { wait(full(), lap_); }
-  __device__ void wait_until_empty() const { wait(&barriers_[stage_].empty, lap_ ^ 1); }
+  __device__ bool is_full() const { return ptx::mbarrier_try_wait_parity(full(), lap_); }
+  __device__ void wait_until_empty() const { wait(empty(), lap_ ^ 1); }
 
   __device__ void mark_full() const { ptx::mbarrier_arrive(full()); }
   // Counts as this thread's arrival, once its earlier cp.async copies have landed.
@@ -50,11 +54,6 @@ class Pipe {
   __device__ void mark_full_after_bytes(uint32_t bytes) const {
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full(),
                                    bytes);
-  }
-
-  // One arrival for each warp, or for each that this one stands in for.
-  __device__ void release(uint32_t warps = 1) const {
-    if (lane_index() == 0) ptx::mbarrier_arrive(&barriers_[stage_].empty, warps);
   }
 
   __device__ void advance() {

@@ -15,7 +15,7 @@ __device__ void produce_weights(const Parameters& p, const SharedMemory<Format>&
   int in_flight = 0;
   for (Tile tile; (tile = queue.pop()).phase != kDone;) {
     const PhaseParameters& phase = p.phases[tile.phase];
-    const int panel = tile.panel_of(team), stages = stages_of<Format>(phase.product);
+    const int panel = tile.panel_of(team), stages = weight_stages_of<Format>(phase.product);
     if (panel < 0) continue;
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, ++in_flight, pipe.advance()) {
@@ -66,10 +66,10 @@ __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMem
   constexpr int kBlocks = kBlocksPerStage<Format>;
   const TokenScales<Format> scales(phase.product, tile);
   const auto for_each_stage = [&](auto fill) {
-    const int stages = stages_of<Format>(phase.product);
+    const int stages = token_stages_of<Format>(phase.product);
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, pipe.advance()) {
-      scheduler.before_stage(stages - stage, stages);
+      if (stage >= stages - 2) scheduler.before_stage(stages - stage, stages);
       fill(memory.tokens(pipe.stage()), stage * kBlocks);
       scales.copy(memory.token_scales(pipe.stage()), stage);
       pipe.mark_full_after_copies();
@@ -77,10 +77,10 @@ __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMem
   };
 
   if (phase.product.source_rows) {
-    const Gather<Format> gather(phase.product, tile.first_row, tile.rows, memory.token_addresses());
-    return for_each_stage([&](char* to, int block) {
-      gather.template copy<kBlocks>(to, block, p.token_block_bytes,
-                                    [&] { pipe.wait_until_empty(); });
+    Gather<Format> gather(phase.product, tile.first_row, tile.rows, memory.token_addresses());
+    return for_each_stage([&](char* to, int) {
+      gather.template copy_next<kBlocks>(to, memory.token_block_bytes(),
+                                         [&] { pipe.wait_until_empty(); });
     });
   }
 
@@ -103,9 +103,10 @@ __device__ __forceinline__ void load_tokens(const Parameters& p, const SharedMem
           const auto at =
               RowMap::box((block + b) * kBlockDepth, tile.first_row + row, tile.rows - row);
           const RowMap& from = b == 0 || block + b < phase.product.blocks() ? phase.input : p.zeros;
-          cute::SM90_TMA_LOAD_3D::copy(
-              &from.map, pipe.full(), uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-              to + b * p.token_block_bytes + row * kSwizzleBytes, at.byte, at.overhang, at.end_row);
+          cute::SM90_TMA_LOAD_3D::copy(&from.map, pipe.full(),
+                                       uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                       to + b * memory.token_block_bytes() + row * kSwizzleBytes,
+                                       at.byte, at.overhang, at.end_row);
         }
       }
     }

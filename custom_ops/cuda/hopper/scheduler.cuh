@@ -15,7 +15,7 @@ using DeviceCounter = ::cuda::atomic_ref<int, ::cuda::thread_scope_device>;
 // The reader's end of the queue through which the scheduling warp tells the others what is next.
 class TileQueue {
  public:
-  static constexpr int kReaders = kThreads / kWarp - 1;
+  static constexpr int kReaders = kThreads - kWarp;
 
   __device__ explicit TileQueue(Control& control)
       : tiles_(control.tiles), pipe_(control.queue, kQueuedTiles) {}
@@ -23,8 +23,8 @@ class TileQueue {
   __device__ Tile pop() {
     pipe_.wait_until_full();
     const Tile tile = tiles_[pipe_.stage()];
+    ptx::mbarrier_arrive(pipe_.empty());
     __syncwarp();
-    pipe_.release();
     pipe_.advance();
     return tile;
   }
@@ -82,8 +82,8 @@ class Scheduler {
     const unsigned height = min(band, row_tiles_ - first);
     next_.row_tile = first + place % height;
     const int panel = place / height * p_.teams_per_tile;
-    const int other =
-        p_.teams_per_tile == kTeams && panel + 1 < parameters.product.panels() ? panel + 1 : -1;
+    const bool is_lone = p_.teams_per_tile == 1 || panel + 1 == parameters.product.panels();
+    const int other = !is_lone ? panel + 1 : p_.shares_lone_panels ? panel : -1;
     // Teams take lone panels in turn, so that one stores while the other multiplies.
     const bool swapped = other < 0 && next_.panels[0] >= 0;
     next_.panels[0] = swapped ? other : panel;
@@ -107,8 +107,9 @@ __device__ __forceinline__ int& finished_panels(const Parameters& p, int row_til
 }
 
 __device__ __forceinline__ void wait_for_activations(const Parameters& p, int row_tile) {
-  const int needed =
-      p.phases[kUp].product.panels() * (p.output_overwrites_input ? p.schedule->row_tiles : 1);
+  const int reports =
+      p.shares_lone_panels ? kTeams * p.phases[kUp].across : p.phases[kUp].product.panels();
+  const int needed = reports * (p.output_overwrites_input ? p.schedule->row_tiles : 1);
   const DeviceCounter finished(finished_panels(p, row_tile));
   while (finished.load(::cuda::memory_order_acquire) < needed) continue;
 }

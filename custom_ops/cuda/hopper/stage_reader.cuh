@@ -5,6 +5,21 @@
 
 namespace moe::cuda::hopper {
 
+// Weights and tokens that have arrived, and are the team's until it releases them. FP8 tokens may
+// have a residual as a second term, which has a place of its own in their pipe.
+template <int kTerms>
+struct Stage {
+  const char* strips;
+  const char* scales;
+  const float* token_scales;
+  const char* tokens[kTerms];
+  uint64_t* empty[1 + kTerms];
+
+  __device__ __forceinline__ void release() const {
+    for (uint64_t* barrier : empty) ptx::mbarrier_arrive(barrier);
+  }
+};
+
 template <class Format>
 class StageReader {
  public:
@@ -14,48 +29,39 @@ class StageReader {
         weights_(memory.weight_pipe(member.team)),
         tokens_(memory.token_pipe()) {}
 
-  // Calls body(stage) once both have arrived, and releases them when it returns.
-  template <class Body>
-  __device__ __forceinline__ void for_each_stage(const Product& product, Body body) {
-    const int stages = stages_of<Format>(product);
-    int stage = 0;
-    // If the loop could run no times, ptxas would serialise every wgmma in it.
-#pragma unroll 1
-    do {
-      weights_.wait_until_full();
-      tokens_.wait_until_full();
-      body(stage);
-      __syncwarp();
-      weights_.release();
-      tokens_.release();
-      weights_.advance();
-      tokens_.advance();
-    } while (++stage < stages);
+  template <int kTerms = 1>
+  __device__ __forceinline__ Stage<kTerms> take() {
+    const Pipe weights = weights_, first = tokens_;
+    if (kTerms == 2) tokens_.advance();
+    const Pipe last = tokens_;
+    // Asked side by side, so that their latencies overlap.
+    while (!(weights.is_full() & first.is_full() & (kTerms == 1 || last.is_full()))) continue;
+
+    Stage<kTerms> stage{memory_.strips(member_.team, weights.stage()),
+                        memory_.scales(member_.team, weights.stage()),
+                        memory_.token_scales(first.stage()),
+                        {memory_.tokens(first.stage())},
+                        {weights.empty(), first.empty()}};
+    stage.tokens[kTerms - 1] = memory_.tokens(last.stage());
+    stage.empty[kTerms] = last.empty();
+    weights_.advance();
+    tokens_.advance();
+    return stage;
   }
+
+  __device__ int token_block_bytes() const { return memory_.token_block_bytes(); }
 
   // For a tile in which the team has no panel. One warp stands in for all, and not the first,
   // which may be busy reporting.
   __device__ void pass_tokens_by(const Product& product) {
-    const int stages = stages_of<Format>(product);
+    const int stages = token_stages_of<Format>(product);
     for (int stage = 0; stage < stages; ++stage, tokens_.advance()) {
       if (member_.warp != kTeamWarps - 1) continue;
       tokens_.wait_until_full();
-      tokens_.release(kTeamWarps);
+      ptx::mbarrier_arrive(tokens_.empty(), kTeamWarps);
     }
     synchronize_team(member_.team);
   }
-
-  // What the current stage holds.
-  __device__ const char* strip(int i) const {
-    return memory_.strips(member_.team, weights_.stage()) + i * Format::kStripBytes;
-  }
-  __device__ const char* scales(int i) const {
-    return memory_.scales(member_.team, weights_.stage()) + i * kScaleBytes;
-  }
-  __device__ const char* tokens(int block = 0) const {
-    return memory_.tokens(tokens_.stage(), block);
-  }
-  __device__ const float* token_scales() const { return memory_.token_scales(tokens_.stage()); }
 
  private:
   const SharedMemory<Format>& memory_;

@@ -49,11 +49,11 @@ __device__ __forceinline__ void run_team(const Parameters& p, const SharedMemory
       continue;
     }
     prefetch_scale_and_bias<Format>(phase.product, tile.expert, index);
-    std::conditional_t<Format::kFloat8Inputs, Float8Panel<Format>, Panel<Format>> panel(phase, tile,
-                                                                                        index);
+    std::conditional_t<Format::kFloat8Inputs, Float8Panel<Format>, Panel<Format>> panel(
+        phase, tile, member.team);
     panel.multiply(stages, [&] { report.send(); });
     report.send();
-    panel.store(slots, memory, member);
+    panel.store(slots, memory);
     if (tile.phase == kUp && member.leads()) report.hold(tile.row_tile);
   }
   cute::tma_store_wait<0>();

@@ -35,8 +35,11 @@ CUtensorMap map_bytes(const void* data, std::array<cuuint64_t, 3> sizes,
 CUtensorMap map_weights(const void* data, int experts, ByteMatrix matrix, int box_rows,
                         int box_bytes) {
   const cuuint64_t rows = matrix.rows, row_bytes = matrix.row_bytes;
+  // Narrow boxes would visit each page of DRAM too often.
   return map_bytes(data, {row_bytes, rows, cuuint64_t(experts)}, {row_bytes, rows * row_bytes},
-                   box_rows, box_bytes, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+                   box_rows, box_bytes,
+                   box_bytes < kSwizzleBytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                             : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 RowMap::RowMap(const Rows& rows, int64_t count, int64_t columns) {

@@ -24,26 +24,26 @@ class Tuning {
   // While one team can keep up with memory, tiles of a single panel share the work out more evenly.
   int teams_per_tile() const { return kIsPlain<Format> && rows_per_expert_ <= 40 ? 1 : kTeams; }
 
-  int weight_stages() const {
-    return std::min(Memory::kBytesForStages / (Memory::kBytesPerWeightStage + token_stage_bytes()),
-                    kMostStages);
-  }
-
-  // The scheduler rides on this ring. Deeper than that of the weights, it draws its tickets too
-  // soon, which pays only where the teams run out of step.
-  int token_stages() const {
-    const int room = (Memory::kBytesForStages - weight_stages() * Memory::kBytesPerWeightStage) /
-                     token_stage_bytes();
+  Rings rings() const {
+    if (Format::kFloat8Inputs) return kFloat8Rings;
+    const int block_bytes = problem_.tile_rows * kSwizzleBytes;
+    const int token_bytes = kBlocksPerStage<Format> * block_bytes;
+    const int weights = std::min(
+        Memory::kBytesForStages / (Memory::kBytesPerWeightStage + token_bytes), kMostStages);
+    // The scheduler rides on the tokens' ring. Deeper than that of the weights, it draws its
+    // tickets too soon, which pays only where the teams run out of step.
+    const int room =
+        (Memory::kBytesForStages - weights * Memory::kBytesPerWeightStage) / token_bytes;
     const bool in_step = teams_per_tile() == 1 || kBlocksPerStage<Format> > 1;
-    return std::min({room, weight_stages() + (in_step ? 0 : 2), kMostStages});
+    return {weights, std::min({room, weights + (in_step ? 0 : 2), kMostStages}), block_bytes};
   }
 
   // DRAM is quickest with 48 to 64 KiB in flight for each multiprocessor. More scatters its
   // accesses.
   int stages_in_flight() const {
     const int bytes = teams_per_tile() == 1 ? 48 << 10 : 36 << 10;
-    return is_memory_bound() ? std::min(bytes / Memory::Loader::kBytes, weight_stages())
-                             : weight_stages();
+    return is_memory_bound() ? std::min(bytes / Memory::Loader::kBytes, rings().weight_stages)
+                             : rings().weight_stages;
   }
 
   // Where an expert's matrix outgrows the L2, several of its row tiles should read it at one time.
@@ -68,9 +68,6 @@ class Tuning {
   using Memory = SharedMemory<Format>;
 
   bool is_memory_bound() const { return rows_per_expert_ <= (Format::kScaled ? 64 : 160); }
-  int token_stage_bytes() const {
-    return kBlocksPerStage<Format> * problem_.tile_rows * kSwizzleBytes + Memory::kTokenScaleBytes;
-  }
 
   const FfnProblem& problem_;
   double rows_per_expert_;

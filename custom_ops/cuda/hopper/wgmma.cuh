@@ -11,11 +11,23 @@ namespace moe::cuda::hopper {
 namespace gmma = cute::SM90::GMMA;
 
 // A tile of 128-byte swizzled rows. Depth runs across the rows for 16-bit weights, else along them.
-__device__ __forceinline__ uint64_t describe(const char* tile) {
-  cute::GmmaDescriptor layout;
-  layout.bitfield.layout_type_ = uint8_t(gmma::LayoutType::B128);
-  layout.bitfield.stride_byte_offset_ = 8 * kSwizzleBytes / 16;
-  return layout.desc_ | shared_address(tile) / 16;
+// Only the descriptor's low word moves: a 64-bit sum would put a carry between two wgmmas.
+struct Descriptor {
+  uint32_t vector;
+
+  __device__ Descriptor operator+(uint32_t vectors) const { return {vector + vectors}; }
+
+  __device__ __forceinline__ uint64_t bits() const {
+    cute::GmmaDescriptor layout;
+    layout.bitfield.layout_type_ = uint8_t(gmma::LayoutType::B128);
+    layout.bitfield.stride_byte_offset_ = 8 * kSwizzleBytes / kVectorBytes;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(layout.desc_) : "r"(vector), "r"(layout.reg32_[1]));
+    return layout.desc_;
+  }
+};
+
+__device__ __forceinline__ Descriptor describe(const char* tile) {
+  return {shared_address(tile) / kVectorBytes};
 }
 
 inline constexpr int kStepAlongRows = kMmaDepth * 2 / 16;
@@ -24,17 +36,18 @@ inline constexpr int kStepAcrossRows = kMmaDepth * kSwizzleBytes / 16;
 template <class T, int kRows>
 class Wgmma {
  public:
-  static __device__ __forceinline__ void run(uint64_t m_side, uint64_t n_side, float* sums,
+  static __device__ __forceinline__ void run(Descriptor m_side, Descriptor n_side, float* sums,
                                              bool add) {
     using Op = decltype(gmma::ss_op_selector<Element, Element, float, Shape,
                                              kIsFloat8 ? gmma::Major::K : gmma::Major::MN>());
-    issue<Op>(Registers{}, sums, add, m_side, n_side);
+    issue<Op>(Registers{}, sums, add, m_side.bits(), n_side.bits());
   }
 
-  static __device__ __forceinline__ void run(const uint32_t (&weights)[4], uint64_t tokens,
+  static __device__ __forceinline__ void run(const uint32_t (&weights)[4], Descriptor tokens,
                                              float* sums, bool add) {
     using Op = decltype(gmma::rs_op_selector<Element, Element, float, Shape>());
-    issue<Op>(Registers{}, sums, add, weights[0], weights[1], weights[2], weights[3], tokens);
+    issue<Op>(Registers{}, sums, add, weights[0], weights[1], weights[2], weights[3],
+              tokens.bits());
   }
 
   // Keeps the compiler from moving uses of the sums across a wait.

@@ -82,14 +82,14 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
 
   using Gather = TokenGather<kPanelThreads, kTileRows, 6>;
   __shared__ Gather::Addresses addresses;
-  const Gather tokens(product, tile.first_row, tile.rows, addresses);
+  Gather tokens(product, tile.first_row, tile.rows, addresses);
   const auto strip_of = [&](int strip, int block) {
     return cuda::strip_of<Format>(product, tile.expert, panel, strip, block);
   };
   const auto start_copy = [&](int block) {
     if (block < product.blocks()) {
       Stage<Format>& stage = stages[block % kStages];
-      tokens.copy<1>(stage.tokens, block, 0, [] {});
+      tokens.copy_next<1>(stage.tokens, 0, [] {});
       for (int strip = 0; strip < kStrips; ++strip) {
         Format::template copy_strip<kPanelThreads>(stage.strips[strip], strip_of(strip, block));
         if (threadIdx.x < 8 && strip_of(strip, block).scales_now)
