@@ -17,41 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import paddle
+from bench.functions import every_function
 
 import fastdeploy_moe as moe
-from fastdeploy_moe import incubate
-
-# A function of tensors only, and those tensors.
-Call = tuple[Callable[..., Any], list[Any]]
-
-
-def calls(layer: Any, x: Any) -> dict[str, Call]:
-    gate, w1, w2 = (weight.detach() for weight in layer.parameters())
-    k, experts = layer.top_k, layer.num_experts
-    logits = x.astype("float32") @ gate
-    rows, sums, places, weights, ids, _ = moe.moe_expert_dispatch(x, logits, None, None, k)
-    options: Any = (None, None, None, None, "none", k, True, False)
-    return {
-        "moe_route": (lambda a: moe.moe_route(a, k), [logits]),
-        "moe_topk_select": (lambda a: moe.moe_topk_select(a, None, k, True, False), [logits]),
-        "noaux_tc": (lambda a: moe.noaux_tc(a, a, 1, 1, k, True, 1.0), [logits]),
-        "moe_align_block_size": (lambda a: moe.moe_align_block_size(a, experts, 16), [ids]),
-        "moe_expert_dispatch": (
-            lambda *a: moe.moe_expert_dispatch(a[0], a[1], None, None, k),
-            [x, logits],
-        ),
-        "moe_expert_ffn": (moe.moe_expert_ffn, [rows, sums, w1, w2]),
-        "moe_expert_reduce": (moe.moe_expert_reduce, [rows, weights, places, ids]),
-        "moe_experts": (moe.moe_experts, [x, ids, weights, w1, w2]),
-        "moe_shared_expert": (moe.moe_shared_expert, [x, w1[:1].clone(), w2[:1].clone()]),
-        "fused_expert_moe": (lambda *a: moe.fused_expert_moe(*a, *options), [x, gate, w1, w2]),
-        "incubate.fused_moe": (partial(incubate.fused_moe, moe_topk=k), [x, logits, w1, w2]),
-        "incubate.moe_dispatch": (partial(incubate.moe_dispatch, moe_topk=k), [x, logits]),
-        "incubate.moe_ffn": (incubate.moe_ffn, [rows, sums, w1, w2]),
-        "incubate.moe_reduce": (incubate.moe_reduce, [rows, weights, places, ids]),
-        "FusedMoE": (layer, [x]),
-        "FusedMoE, 24 times": (paddle.nn.Sequential(*[layer] * 24), [x]),
-    }
 
 
 def microseconds(function: Callable[..., Any], *arguments: Any) -> str:
@@ -102,8 +70,13 @@ def main() -> None:
     layer, x = moe.FusedMoE(hidden, *sizes), paddle.randn([tokens, hidden]).astype("bfloat16")
     table = [["function", "eager", "jit.load", "predictor", "DLPack"]]
     table.append(["---"] * len(table[0]))
+    gate, w1, w2 = (weight.detach() for weight in layer.parameters())
+    calls = every_function(x, gate, w1, w2, layer.top_k) | {
+        "FusedMoE": (layer, [x]),
+        "FusedMoE, 24 times": (paddle.nn.Sequential(*[layer] * 24), [x]),
+    }
     with paddle.no_grad():
-        for name, (function, inputs) in calls(layer, x).items():
+        for name, (function, inputs) in calls.items():
             eager, exported = microseconds(function, *inputs), time_exported(function, inputs)
             table.append([name, eager, *exported, time_dlpack(function, inputs)])
     table.append(["FusedMoE, outside no_grad", microseconds(layer, x), "", "", ""])

@@ -24,6 +24,7 @@ TABLES: Tables = {
     "sizes": (gpu_tables.sizes, OFF_TILE, [1, 8, 512, 2048, 8192]),
     "quantised": (gpu_tables.quantised, [*SHAPES][1:], [1, 8, 64, 4096, 16384]),
     "routing": (gpu_tables.routing, ["qwen3_30b", "dsv3_tp8"], GRID),
+    "calls": (gpu_tables.calls, ["1160,392,24,5"], [1, 3333]),
     "share": (gpu_tables.share, ["7168,2048,256,8"], [64, 4096]),
 }
 

@@ -13,7 +13,9 @@ import torch
 import fastdeploy_moe as moe
 
 from . import gpu_calls, gpu_chart, gpu_deep_gemm, gpu_peers
+from .functions import every_function
 from .gpu_problems import (
+    MOST_CALLS,
     Batch,
     Expected,
     Weights,
@@ -23,7 +25,7 @@ from .gpu_problems import (
     random_layers,
 )
 from .gpu_quantized import FORMATS, QuantizedWeights
-from .gpu_timing import microseconds
+from .gpu_timing import eager_microseconds, microseconds
 from .shapes import LayerShape, parse_shape
 from .tables import print_header, print_row, print_table
 
@@ -223,3 +225,28 @@ def share(options: argparse.Namespace) -> None:
                 random_batches(local, tokens // ranks, layers, torch.bfloat16),
             )
             print_row(name, tokens, *_shown(ours, whole), ours / whole)
+
+
+def calls(options: argparse.Namespace) -> None:
+    """Every function on one input, in a CUDA graph and called eagerly from PyTorch and CuPy."""
+    import cupy
+    import ml_dtypes  # noqa: F401  (CuPy needs it for bfloat16)
+
+    for name, tokens, (batch, *_) in _cells(options):
+        print_header(f"{name}, T = {tokens}", "graph", "PyTorch", "CuPy")
+        x, weights = batch.x, batch.weights
+        gate = torch.randn(x.shape[1], len(weights.down), device="cuda") * x.shape[1] ** -0.5
+        functions = every_function(x, gate, weights.up_gate, weights.down, batch.top_k)
+        for label, (function, inputs) in functions.items():
+            call = partial(function, *inputs)
+            times = _shown(
+                microseconds(lambda each: each(), [call] * MOST_CALLS),
+                eager_microseconds(call),
+                eager_microseconds(partial(function, *map(cupy.from_dlpack, inputs))),
+            )
+            print_row(f"`{label}`", *times)
+        peer = partial(gpu_peers.grouped_mm_layer, batch)
+        times = _shown(
+            microseconds(lambda each: each(), [peer] * MOST_CALLS), eager_microseconds(peer), None
+        )
+        print_row("grouped_mm layer", *times)

@@ -1,4 +1,4 @@
-"""Times GPU work as replays of a CUDA graph."""
+"""Times GPU work, as replays of a CUDA graph or as it is launched."""
 
 import math
 import statistics
@@ -13,6 +13,7 @@ import torch
 Input = TypeVar("Input")
 
 REPLAYS = 7
+EAGER_CALLS = 100
 REST_PER_BUSY_SECOND = 3
 LONGEST_REST = 0.4
 LONG_ENOUGH_MILLISECONDS = 3
@@ -60,3 +61,16 @@ def microseconds(call: Callable[[Input], Any], inputs: Sequence[Input]) -> float
     time.sleep(min(LONGEST_REST, REST_PER_BUSY_SECOND * busy))
     milliseconds = statistics.median(a.elapsed_time(b) for a, b in pairwise(marks))
     return float(milliseconds) * 1e3 / len(inputs)
+
+
+def eager_microseconds(call: Callable[[], Any]) -> float:
+    """The median time of one call in a loop: the host's or the GPU's, whichever is slower."""
+    times = []
+    for _ in range(REPLAYS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(EAGER_CALLS):
+            call()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6 / EAGER_CALLS
