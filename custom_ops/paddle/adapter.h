@@ -172,4 +172,23 @@ std::vector<std::string> input_names() {
   return names;
 }
 
+constexpr const char* type_name(bool) { return "bool"; }
+constexpr const char* type_name(int64_t) { return "int64_t"; }
+constexpr const char* type_name(float) { return "float"; }
+constexpr const char* type_name(const std::string&) { return "std::string"; }
+
+// "name: type" for each option.
+template <class Op>
+std::vector<std::string> option_declarations() {
+  std::vector<std::string> declarations;
+  Op op{};
+  for_each_argument(op, [&](auto& argument, size_t position) {
+    if constexpr (!kIsTensor<std::decay_t<decltype(argument)>>) {
+      const std::string name = Op::kOptions[position - Op::kInputs.size()];
+      declarations.push_back(name + ": " + type_name(argument));
+    }
+  });
+  return declarations;
+}
+
 }  // namespace moe::paddle_binding

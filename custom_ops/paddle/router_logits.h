@@ -2,7 +2,6 @@
 #pragma once
 
 #include <tuple>
-#include <vector>
 
 #include "adapter.h"
 #include "core/checks.h"
@@ -13,10 +12,11 @@
 
 namespace moe::paddle_binding {
 
-// The caller checks the shapes too, as it does for the other frameworks.
+// Like the ops of core/ops.h, but only the CPU has a kernel of ours for it.
 struct RouterLogits {
   static constexpr const char* kName = "moe_router_logits";
   static constexpr ops::Names<3> kInputs = {"x", "gate_weight", "gate_bias"};
+  static constexpr ops::Names<0> kOptions = {};
 
   Tensor x;
   Tensor gate_weight;
@@ -24,68 +24,61 @@ struct RouterLogits {
 
   auto arguments() { return std::tie(x, gate_weight, gate_bias); }
 
-  static std::vector<Sizes> shapes(const std::vector<Sizes>& inputs,
-                                   const std::vector<std::vector<Sizes>>& = {},
-                                   const Attributes& = {}) {
-    Sizes logits = inputs[0];
-    logits.back() = inputs[1].back();
-    return {logits};
+  ops::Shapes<1> output_shapes() const {
+    expect_token_rows(x, "H");
+    expect_rank(gate_weight, "[H, E]", 2);
+    const int64_t experts = gate_weight.shape[1];
+    expect_shape(gate_weight, "[H, E]", {x.shape.back(), experts});
+    if (gate_bias) expect_shape(*gate_bias, "[E]", {experts});
+    if (x.shape.rank() == 2) return {Shape{x.shape[0], experts}};
+    return {Shape{x.shape[0], x.shape[1], experts}};
   }
 
-  static std::vector<paddle::DataType> dtypes(const std::vector<paddle::DataType>&,
-                                              const std::vector<std::vector<paddle::DataType>>&,
-                                              const Attributes&) {
-    return {paddle::DataType::FLOAT32};
-  }
-
-  static void kernel(paddle::CustomOpKernelContext* context) {
-    const paddle::Tensor& x = context->InputAt(0);
-    if (!x.is_cpu()) {
-      return paddle::AssignTensorImpl(by_paddle(x, context->InputAt(1), context->InputAt(2)),
-                                      context->MutableOutputAt(0));
-    }
-    with_paddle_errors([&] {
-      Framework framework(*context);
-      parse<RouterLogits>([&](size_t i) { return framework.input(i); }, {}).run_on_cpu(framework);
-    });
-  }
-
-  void run_on_cpu(Framework& framework) {
-    common_device(*this);
+  ops::DTypes<1> output_dtypes() const {
     expect_activation_dtype(x);
     expect_dtype(gate_weight, {DType::kFloat32});
     expect_dtype(gate_bias, {DType::kFloat32});
-    expect_token_rows(x, "H");
-    expect_rank(gate_weight, "[H, E]", 2);
-    Sizes sizes(x.shape.begin(), x.shape.end());
-    const int64_t hidden = sizes.back(), experts = gate_weight.shape[1];
-    expect_shape(gate_weight, "[H, E]", {hidden, experts});
-    if (gate_bias) expect_shape(*gate_bias, "[E]", {experts});
-
-    const int64_t tokens = sizes[0] * (sizes.size() == 3 ? sizes[1] : 1);
-    sizes.back() = experts;
-    void* logits = framework.new_output(Shape(sizes.data(), sizes.size()), DType::kFloat32);
-    if (!logits) return;
-    const Projection gate{hidden, experts, gate_weight.data, gate_bias ? gate_bias->data : nullptr};
-    cpu::run(cpu::RouterTask{tokens, x.dtype, x.data, gate, static_cast<float*>(logits)},
-             framework);
+    return {DType::kFloat32};
   }
 
-  static paddle::Tensor by_paddle(const paddle::Tensor& x, const paddle::Tensor& weight,
-                                  const paddle::Tensor& bias) {
-    namespace api = paddle::experimental;
-    constexpr paddle::DataType kFloat32 = paddle::DataType::FLOAT32;
-    if (x.numel() == 0) {
-      return api::empty(shapes({x.shape(), weight.shape()})[0], kFloat32, x.place());
-    }
-#ifdef MOE_WITH_CUDA
-    // Paddle's kernels expect their device to be current, and a new thread starts on device 0.
-    if (x.is_gpu()) cudaSetDevice(x.place().GetDeviceId());
-#endif
-    const paddle::Tensor logits =
-        api::matmul(x.dtype() == kFloat32 ? x : api::cast(x, kFloat32), weight, false, false);
-    return bias.defined() ? api::add(logits, bias) : logits;
+  cpu::RouterTask task(void* logits) const {
+    const Projection gate{gate_weight.shape[0], gate_weight.shape[1], gate_weight.data,
+                          data_or_null(gate_bias)};
+    return {x.shape.rows(), x.dtype, x.data, gate, static_cast<float*>(logits)};
   }
 };
+
+inline paddle::Tensor logits_by_paddle(const paddle::Tensor& x, const paddle::Tensor& weight,
+                                       const paddle::Tensor& bias) {
+  namespace api = paddle::experimental;
+  constexpr paddle::DataType kFloat32 = paddle::DataType::FLOAT32;
+#ifdef MOE_WITH_CUDA
+  // Paddle's kernels expect their device to be current, and a new thread starts on device 0.
+  if (x.is_gpu()) cudaSetDevice(x.place().GetDeviceId());
+#endif
+  const paddle::Tensor logits =
+      api::matmul(x.dtype() == kFloat32 ? x : api::cast(x, kFloat32), weight, false, false);
+  return bias.defined() ? api::add(logits, bias) : logits;
+}
+
+template <>
+inline void kernel<RouterLogits>(paddle::CustomOpKernelContext* context) {
+  with_paddle_errors([&] {
+    Framework framework(*context);
+    auto op = parse<RouterLogits>([&](size_t i) { return framework.input(i); }, {});
+    const auto [shape] = op.output_shapes();
+    const auto [dtype] = op.output_dtypes();
+    const Device device = common_device(op);
+    if (shape.rows() == 0 || shape.back() == 0) {
+      framework.new_output(shape, dtype);
+    } else if (device.kind == Device::kCpu) {
+      cpu::run(op.task(framework.new_output(shape, dtype)), framework);
+    } else {
+      paddle::AssignTensorImpl(
+          logits_by_paddle(context->InputAt(0), context->InputAt(1), context->InputAt(2)),
+          context->MutableOutputAt(0));
+    }
+  });
+}
 
 }  // namespace moe::paddle_binding
