@@ -33,9 +33,10 @@ void check_groups(int64_t experts, int64_t groups, int64_t kept, const char* top
           " experts that topk_group keeps, but is ", top_k);
 }
 
-void check_group_moe(int64_t experts, const OptionalTensor& bias, int64_t top_k) {
-  require(experts == kUnknown || experts % top_k == 0, "group_moe needs moe_topk to divide the ",
-          experts, " experts, but it is ", top_k);
+void check_group_moe(int64_t experts, const OptionalTensor& bias, const char* top_k_name,
+                     int64_t top_k) {
+  require(experts == kUnknown || experts % top_k == 0, top_k_name, " must divide the ", experts,
+          " experts with group_moe, but is ", top_k);
   if (bias) fail(bias->name, " must be None with group_moe, but was given");
 }
 
@@ -71,7 +72,7 @@ void limit_groups(RouteTask& task, int64_t groups, int64_t kept) {
 }
 
 // The dtype that the copy quantises to, if it does.
-std::optional<DType> quantised_dtype(const std::string& type, bool has_scale) {
+std::optional<DType> quantized_dtype(const std::string& type, bool has_scale) {
   if (has_scale) {
     return parse_mode<DType>("moe_quant_type, with a w4a8_in_scale,", type,
                              {{"w4a8", DType::kInt8}, {"w4afp8", DType::kFloat8}});
@@ -89,8 +90,10 @@ Shapes<2> Route::output_shapes() const {
   check_groups(gating_output.shape.back(), n_group, topk_group, "top_k", top_k);
   check_scale_factor(routed_scaling_factor);
   if (group_moe) {
-    require(mode == Scoring::kSoftmax && n_group == 1, "group_moe needs softmax and n_group = 1");
-    check_group_moe(gating_output.shape.back(), correction_bias, top_k);
+    require(mode == Scoring::kSoftmax, "scoring must be 'softmax' with group_moe, but is '",
+            scoring, "'");
+    require(n_group == 1, "n_group must be 1 with group_moe, but is ", n_group);
+    check_group_moe(gating_output.shape.back(), correction_bias, "top_k", top_k);
   }
   return {slots, slots};
 }
@@ -155,8 +158,10 @@ Shapes<6> Dispatch::output_shapes() const {
   expect_token_rows(gating_output, "E", input.shape.rows(), kUnknown);
   const int64_t tokens = either_known(input.shape.rows(), gating_output.shape.rows());
   const int64_t experts = gating_output.shape.back();
-  if (group_moe && !topk_only_mode) check_group_moe(experts, gating_correction_bias, moe_topk);
-  quantised_dtype(moe_quant_type, w4a8_in_scale.has_value());
+  if (group_moe && !topk_only_mode) {
+    check_group_moe(experts, gating_correction_bias, "moe_topk", moe_topk);
+  }
+  quantized_dtype(moe_quant_type, w4a8_in_scale.has_value());
   if (w4a8_in_scale) expect_shape(*w4a8_in_scale, "[E]", {experts});
 
   const int64_t rows = product(tokens, moe_topk);
@@ -173,7 +178,7 @@ DTypes<6> Dispatch::output_dtypes() const {
   expect_activation_dtype(input);
   check_routing_dtypes(gating_output, gating_correction_bias);
   expect_dtype(w4a8_in_scale, {DType::kFloat32});
-  return {quantised_dtype(moe_quant_type, w4a8_in_scale.has_value()).value_or(input.dtype),
+  return {quantized_dtype(moe_quant_type, w4a8_in_scale.has_value()).value_or(input.dtype),
           DType::kInt64,
           DType::kInt32,
           DType::kFloat32,
