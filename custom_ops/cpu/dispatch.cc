@@ -29,7 +29,7 @@ void run(const DispatchTask& task, Workspace& workspace) {
       for (int choice = 0; choice < route.top_k; ++choice) {
         const int64_t row = task.row_of_slot[choice * route.tokens + token];
         if (task.in_scale) {
-          kernels.quantise(task, token, task.expert_of_row[row], row);
+          kernels.quantize(task, token, task.expert_of_row[row], row);
         } else {
           std::memcpy(element(task.permuted, task.dtype, row * task.hidden),
                       element(task.input, task.dtype, token * task.hidden), row_bytes);

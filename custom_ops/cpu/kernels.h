@@ -52,7 +52,7 @@ struct Term {
 struct Kernels {
   void (*route)(const RouteTask& task, int64_t first_token, int64_t end_token);
   void (*reduce)(const ReduceTask& task, int64_t token);
-  void (*quantise)(const DispatchTask& task, int64_t token, int expert, int64_t row);
+  void (*quantize)(const DispatchTask& task, int64_t token, int expert, int64_t row);
   void (*widen)(const void* from, DType dtype, int64_t count, float* to);  // fills whole vectors
   size_t (*scratch_bytes)(const ExpertWeights& weights, int rows);
   void (*multiply)(const Product& product);

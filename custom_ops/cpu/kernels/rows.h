@@ -112,7 +112,7 @@ MOE_INLINE Words to_float8(Floats values) {
   return values == values ? finite : 0x7f;
 }
 
-void quantise(const DispatchTask& task, int64_t token, int expert, int64_t row) {
+void quantize(const DispatchTask& task, int64_t token, int expert, int64_t row) {
   const bool is_integer = task.permuted_dtype == DType::kInt8;
   const float scale = (is_integer ? kInt8Max : kFloat8Max) * task.in_scale[expert];
   uint8_t* output = static_cast<uint8_t*>(task.permuted) + row * task.hidden;

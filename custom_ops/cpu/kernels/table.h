@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/plain_product.h"
-#include "cpu/kernels/quantised_product.h"
+#include "cpu/kernels/quantized_product.h"
 #include "cpu/kernels/routing.h"
 #include "cpu/kernels/rows.h"
 
@@ -18,11 +18,11 @@ void with_product(const ExpertWeights& weights, Body body) {
       case WeightFormat::kPlain:
         return body(type, PlainProduct<decltype(type)>{});
       case WeightFormat::kInt8:
-        return body(type, QuantisedProduct<Math, Integers<8>>{});
+        return body(type, QuantizedProduct<Math, Integers<8>>{});
       case WeightFormat::kInt4:
-        return body(type, QuantisedProduct<Math, Integers<4>>{});
+        return body(type, QuantizedProduct<Math, Integers<4>>{});
       case WeightFormat::kFloat8:
-        return body(type, QuantisedProduct<Math, Float8Blocks>{});
+        return body(type, QuantizedProduct<Math, Float8Blocks>{});
     }
   });
 }
@@ -64,7 +64,7 @@ void widen(const void* from, DType dtype, int64_t count, float* to) {
   });
 }
 
-constexpr Kernels kKernels{route,         reduce,   quantise, widen,
+constexpr Kernels kKernels{route,         reduce,   quantize, widen,
                            scratch_bytes, multiply, activate, add_term};
 
 }  // namespace

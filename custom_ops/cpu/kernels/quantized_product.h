@@ -12,7 +12,7 @@ namespace {
 constexpr int kBatchBytes = 384 << 10;  // of inputs, which every panel reads from the L2 cache
 
 template <class Math, class Format>
-class QuantisedProduct {
+class QuantizedProduct {
   using Scalar = typename Math::Scalar;
   using Operand = typename Math::Operand;
   static constexpr int kStepInputs = kLanes * Math::kDepth;
