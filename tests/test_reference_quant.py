@@ -19,9 +19,9 @@ def random_matrices(shape, dtype=BF16):
 @pytest.mark.parametrize("inputs", [64, 192, 256])
 def test_integer_formats_are_paddles(quant_method, group_size, dtype, inputs):
     paddle = pytest.importorskip("paddle")
-    if dtype == FP16 and paddle.__version__.startswith("3.0."):
-        pytest.skip("Paddle 3.0 rounds some float16 weights the other way, in the same layout")
     backend = BACKENDS["paddle-cpu"]
+    if dtype == FP16:
+        backend.skip_on_3_0("rounds some float16 weights the other way, in the same layout")
     matrices = random_matrices((2, inputs, 96), dtype)
     weights, scales = reference.quantize(matrices, quant_method, group_size)
     for matrix, weight, scale in zip(matrices, weights, scales, strict=True):

@@ -7,7 +7,7 @@ import numpy as np
 
 from .arrays import Array, as_rows, real_rows
 from .formats import dequantize
-from .routing import SUM_EPSILON, moe_route, route_by_group, sigmoid
+from .routing import SUM_EPSILON, moe_route, sigmoid
 
 
 def swiglu(hidden: Array) -> Array:
@@ -143,6 +143,5 @@ def fused_expert_moe(
 ) -> Array:
     """`options` are those of `moe_experts`."""
     logits = real_rows(input) @ real_rows(gate_weight)
-    route = route_by_group if group_moe else moe_route
-    ids, weights = route(logits, moe_topk, renormalize=norm_topk_prob)
+    ids, weights = moe_route(logits, moe_topk, renormalize=norm_topk_prob, group_moe=group_moe)
     return moe_experts(input, ids, weights, up_gate_proj_weight, down_proj_weight, **options)

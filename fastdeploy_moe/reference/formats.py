@@ -1,10 +1,9 @@
-"""The quantised weight formats: stacks of [K,N] matrices to and from their stored form."""
+"""The quantised formats: of stacks of [K,N] matrices, and of the rows that dispatch copies."""
 
 import ml_dtypes
 import numpy as np
 
 from .arrays import Array
-from .sorting import round_half_away
 
 UNQUANTIZED = ("none", "None", "w16a16")
 FP8_BLOCK = 128
@@ -66,6 +65,19 @@ def _spread(scale: Array, block: tuple[int, int], shape: tuple[int, ...]) -> Arr
     return spread[:, : shape[1], : shape[2]]
 
 
+def _round_half_away(values: Array) -> Array:
+    return np.trunc(values + np.copysign(0.5, values))
+
+
+def quantize_rows(rows: Array, scales: Array, moe_quant_type: str) -> Array:
+    """The op defines these products in float32, so its output can be matched bit for bit."""
+    limit = np.float32({"w4a8": 127, "w4afp8": FP8_MAX}[moe_quant_type])
+    scaled = np.clip((limit * scales)[:, None] * rows.astype(np.float32), -limit, limit)
+    if moe_quant_type == "w4afp8":
+        return scaled.astype(ml_dtypes.float8_e4m3fn)
+    return _round_half_away(np.nan_to_num(scaled).astype(np.float64)).astype(np.int8)
+
+
 def quantize(weight: Array, quant_method: str, group_size: int = -1) -> tuple[Array, Array]:
     """The stored weight and the scales for matrices [E,K,N]. A block's largest value fills it."""
     fp8 = quant_method == "block_wise_fp8"
@@ -81,7 +93,7 @@ def quantize(weight: Array, quant_method: str, group_size: int = -1) -> tuple[Ar
     values = np.clip(values / np.where(divisor == 0, 1, divisor), -limit, limit)
     if fp8:
         return pack(values, quant_method), np.ascontiguousarray(scale.swapaxes(1, 2))
-    return pack(round_half_away(values), quant_method), scale[:, 0] if group_size == -1 else scale
+    return pack(_round_half_away(values), quant_method), scale[:, 0] if group_size == -1 else scale
 
 
 def dequantize(weight: Array, scale: Array | None, quant_method: str) -> Array:

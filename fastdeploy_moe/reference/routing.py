@@ -70,6 +70,12 @@ def choose(scores: Array, top_k: int, n_group: int, topk_group: int) -> Array:
     return np.take_along_axis(candidates, best, axis=1)
 
 
+def group_winners(logits: Array, n_group: int) -> Array:
+    """`group_moe`'s choice: slot j is the best expert of group j."""
+    groups = split_groups(probabilities(logits, "none"), n_group)
+    return groups.argmax(axis=-1) + np.arange(n_group) * groups.shape[-1]
+
+
 def weigh(p: Array, ids: Array, renormalize: bool, factor: float) -> Array:
     """The weights of the experts `ids`: always finite in float32, and 0 for a -inf score."""
     weights = np.take_along_axis(p, ids, axis=1)
@@ -89,18 +95,15 @@ def moe_route(
     topk_group: int = 1,
     renormalize: bool = False,
     routed_scaling_factor: float = 1.0,
+    group_moe: bool = False,
 ) -> tuple[Array, Array]:
-    p = probabilities(gating_output, scoring)
-    scores = ranking(gating_output, scoring, correction_bias, topk_group < n_group)
-    ids = choose(scores, top_k, n_group, topk_group)
+    if group_moe:
+        p, ids = group_probabilities(gating_output, top_k), group_winners(gating_output, top_k)
+    else:
+        p = probabilities(gating_output, scoring)
+        scores = ranking(gating_output, scoring, correction_bias, topk_group < n_group)
+        ids = choose(scores, top_k, n_group, topk_group)
     return ids.astype(np.int32), weigh(p, ids, renormalize, routed_scaling_factor)
-
-
-def route_by_group(logits: Array, top_k: int, renormalize: bool = False) -> tuple[Array, Array]:
-    """`group_moe`: slot j is the winner of group j, weighed by a softmax inside the group."""
-    groups = split_groups(probabilities(logits, "none"), top_k)
-    ids = groups.argmax(axis=-1) + np.arange(top_k) * groups.shape[-1]
-    return ids.astype(np.int32), weigh(group_probabilities(logits, top_k), ids, renormalize, 1.0)
 
 
 def moe_topk_select(

@@ -1,23 +1,10 @@
 """Tokens and slots in the order of their experts."""
 
-import ml_dtypes
 import numpy as np
 
 from .arrays import Array, as_rows
-from .routing import moe_route, route_by_group
-
-
-def quantize_rows(rows: Array, scales: Array, moe_quant_type: str) -> Array:
-    """The op defines these products in float32, so its output can be matched bit for bit."""
-    limit = np.float32({"w4a8": 127, "w4afp8": 448}[moe_quant_type])
-    scaled = np.clip((limit * scales)[:, None] * rows.astype(np.float32), -limit, limit)
-    if moe_quant_type == "w4afp8":
-        return scaled.astype(ml_dtypes.float8_e4m3fn)
-    return round_half_away(np.nan_to_num(scaled).astype(np.float64)).astype(np.int8)
-
-
-def round_half_away(values: Array) -> Array:
-    return np.trunc(values + np.copysign(0.5, values))
+from .formats import quantize_rows
+from .routing import moe_route
 
 
 def permute(
@@ -49,13 +36,13 @@ def moe_expert_dispatch(
     moe_quant_type: str = "w16a16",
     topk_only_mode: bool = False,
 ) -> tuple[Array, Array, Array, Array, Array, Array]:
-    if group_moe and not topk_only_mode:
-        ids, weights = route_by_group(gating_output, moe_topk)
-    else:
-        scoring = "none" if topk_only_mode else "softmax"
-        ids, weights = moe_route(
-            gating_output, moe_topk, scoring=scoring, correction_bias=gating_correction_bias
-        )
+    ids, weights = moe_route(
+        gating_output,
+        moe_topk,
+        scoring="none" if topk_only_mode else "softmax",
+        correction_bias=gating_correction_bias,
+        group_moe=group_moe and not topk_only_mode,
+    )
     rows, prefix_sums, row_of_slot, expert_of_row = permute(
         input, ids, gating_output.shape[-1], w4a8_in_scale, moe_quant_type
     )

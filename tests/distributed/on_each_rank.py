@@ -11,8 +11,8 @@ import paddle
 import paddle.distributed as dist
 import pytest
 import safetensors.numpy
-from support.backends import BACKENDS
 from support.checks import assert_rows_close, assert_same_bits
+from support.layers import array, tensor
 from support.problems import BF16, FP8, FP16, FP32, floats, ints
 from test_processes import free_port
 
@@ -23,7 +23,6 @@ from fastdeploy_moe.distributed.ranks import Ranks
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
 LAST = RANKS - 1
 HIDDEN, EXPERTS = 128, 5
-tensor, array = BACKENDS["paddle-cpu"].tensor, BACKENDS["paddle-cpu"].to_numpy
 
 each_mode = pytest.mark.parametrize("mode", ["expert", "tensor", "all_to_all"])
 with_others = pytest.mark.skipif(RANKS == 1, reason="needs a second rank")

@@ -152,9 +152,8 @@ def test_mistakes(backend, op, problem, name, value, others, error, words):
 @each_mistake
 def test_mistakes_in_a_static_graph(backend, op, problem, name, value, others, error, words):
     arguments = mistaken_arguments(op, problem, name, value, others)
-    is_fp8 = problem.quant_method == "block_wise_fp8"
-    if is_fp8 and backend.framework.__version__.startswith("3.0."):
-        pytest.skip("Paddle 3.0 takes FP8 as a parameter of a graph, but not as an input")
+    if problem is BLOCK_FP8:
+        backend.require_fp8_graph_inputs()
     with backend.static_graph(arguments) as placeholders, refusal(error, name, *words):
         backend.launch(op, placeholders)
 

@@ -70,13 +70,13 @@ def test_rows_may_be_shared_or_unused(backend):
     verify(backend, OP, arguments)
 
 
-@pytest.mark.parametrize("excess", [0, 2**31 - 11, 2**32])
+@pytest.mark.parametrize("at_least", [0, 2**31 - 1, 2**32 + 1])
 @pytest.mark.parametrize(
     ("name", "position", "limit"),
     [("permute_indices_per_token", (1, 3), 10), ("top_k_indices", (3, 1), 4)],
 )
-def test_an_index_that_is_too_large(backend, name, position, limit, excess):
+def test_an_index_that_is_too_large(backend, name, position, limit, at_least):
     arguments = Problem(biases=True).arguments(OP)
     indices = arguments[name].astype(np.int64)
-    indices[position] = max(limit, excess + 1)
+    indices[position] = max(limit, at_least)
     verify_bad_indices(backend, OP, arguments, {name: indices}, [3])

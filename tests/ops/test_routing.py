@@ -73,6 +73,13 @@ GROUPINGS = [
             id="renormalised and then scaled",
         ),
         pytest.param(
+            [3, 2, 0, 1],
+            {"group_moe": True, "renormalize": True, "routed_scaling_factor": 3.0},
+            [0, 3],
+            [1.5, 1.5],
+            id="group_moe is renormalised and scaled too",
+        ),
+        pytest.param(
             [INF, 1, INF, 0],
             {"scoring": "none", "renormalize": True},
             [0, 2],

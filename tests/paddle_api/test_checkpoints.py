@@ -28,11 +28,15 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(kept))
 
 
+def save_tensors(folder, tensors):
+    contiguous = {name: np.ascontiguousarray(value) for name, value in tensors.items()}
+    safetensors.numpy.save_file(contiguous, folder / "model.safetensors", {"format": "pt"})
+
+
 def edit_tensors(folder, edit):
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
     edit(tensors)
-    contiguous = {name: np.ascontiguousarray(value) for name, value in tensors.items()}
-    safetensors.numpy.save_file(contiguous, folder / "model.safetensors")
+    save_tensors(folder, tensors)
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +90,7 @@ def test_ernies_paddle_format(tmp_path):
 
 
 def save_fp8_model(folder, width=128, quantized="experts."):
-    """Returns the quantised matrices, as float64 [in,out]."""
+    """Returns the tensors of the same model, dequantised."""
     matrices = {}
 
     def quantize(tensors):
@@ -114,8 +118,7 @@ def save_fp8_model(folder, width=128, quantized="experts."):
 def test_fp8_checkpoints(quantized, tmp_path):
     dequantized = save_fp8_model(tmp_path / "fp8", 256, quantized)
     shutil.copytree(tmp_path / "fp8", tmp_path / "plain")
-    contiguous = {name: np.ascontiguousarray(value) for name, value in dequantized.items()}
-    safetensors.numpy.save_file(contiguous, tmp_path / "plain/model.safetensors", {"format": "pt"})
+    save_tensors(tmp_path / "plain", dequantized)
     edit_config(tmp_path / "plain", quantization_config=...)
     transformers = pytest.importorskip("transformers")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
@@ -219,7 +222,7 @@ def test_bad_configs(deepseek, changes, words):
 def test_bad_tensors(deepseek, name, value, words):
     name = f"{ROUTED}.{name}"
     edit_tensors(
-        deepseek, lambda all: all.pop(name) if value is None else all.update({name: value})
+        deepseek, lambda saved: saved.pop(name) if value is None else saved.update({name: value})
     )
     with pytest.raises(ValueError, match=words) as refusal:
         FusedMoE.from_pretrained(deepseek, 1, dtype="float16")

@@ -1,8 +1,7 @@
 import numpy as np
-import paddle
 import pytest
 from support.checks import assert_rows_close
-from support.layers import PADDLE, array
+from support.layers import PADDLE, array, each_mode, in_mode
 from support.problems import Problem
 
 from fastdeploy_moe import incubate, reference
@@ -29,26 +28,24 @@ def in_three_steps(x, logits, ffn1, ffn2, bias1, scale1, bias2, scale2, quant_me
     return incubate.moe_reduce(ffn_out, weights, places, ids, bias2, True).reshape(x.shape)
 
 
-@pytest.mark.parametrize("full_graph", [None, False, True], ids=["eager", "sot", "full_graph"])
+@each_mode
 @pytest.mark.parametrize(
     "method", ["none", "weight_only_int8", "weight_only_int4", "block_wise_fp8"]
 )
 @pytest.mark.parametrize("function", [incubate.fused_moe, in_three_steps])
-def test_results(function, method, full_graph):
-    if method == "block_wise_fp8" and full_graph and paddle.__version__.startswith("3.0."):
-        pytest.skip("Paddle 3.0 takes FP8 as a parameter of a graph, but not as an input")
+def test_results(function, method, mode):
+    if method == "block_wise_fp8" and mode == "full_graph":
+        PADDLE.require_fp8_graph_inputs()
     arguments, given = arguments_for(method)
     ids, weights = reference.moe_route(arguments["gate_weight"], 2, renormalize=True)
     expected = reference.moe_experts(**given | {"topk_idx": ids, "topk_weight": weights})
-    if full_graph is not None:
-        function = paddle.jit.to_static(function, full_graph=full_graph)
-    output = function(*PADDLE.tensors(arguments).values())
+    output = in_mode(mode, function)(*PADDLE.tensors(arguments).values())
     assert_rows_close(array(output), expected.reshape(2, 3, 64))
 
 
 def test_group_moe_without_renormalising():
     arguments, given = arguments_for()
-    ids, weights = reference.routing.route_by_group(arguments["gate_weight"], 2)
+    ids, weights = reference.moe_route(arguments["gate_weight"], 2, group_moe=True)
     expected = reference.moe_experts(**given | {"topk_idx": ids, "topk_weight": weights})
     output = incubate.fused_moe(**PADDLE.tensors(arguments), norm_topk_prob=False, group_moe=True)
     assert_rows_close(array(output), expected.reshape(2, 3, 64))

@@ -12,6 +12,7 @@ from unittest import mock
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and FP8)
 import numpy as np
+import pytest
 
 import fastdeploy_moe
 from support.problems import Problem
@@ -173,6 +174,13 @@ class PaddleBackend(Backend):
 
     def has_gpu(self):
         return self.framework.is_compiled_with_cuda() and self.framework.device.cuda.device_count()
+
+    def skip_on_3_0(self, limitation):
+        if self.framework.__version__.startswith("3.0."):
+            pytest.skip(f"Paddle 3.0 {limitation}")
+
+    def require_fp8_graph_inputs(self):
+        self.skip_on_3_0("takes FP8 as a parameter of a graph, but not as an input")
 
     @property
     def place(self):

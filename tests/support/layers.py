@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import fastdeploy_moe
 from fastdeploy_moe.reference.layer import layer_output
@@ -24,6 +25,13 @@ EVERY_OPTION = {
     "shared_intermediate_size": 128,
     "with_bias": True,
 }
+each_mode = pytest.mark.parametrize("mode", ["eager", "sot", "full_graph"])
+
+
+def in_mode(mode, function):
+    if mode == "eager":
+        return function
+    return PADDLE.framework.jit.to_static(function, full_graph=mode == "full_graph")
 
 
 def make_layer(hidden=128, width=128, **options):

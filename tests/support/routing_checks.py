@@ -67,8 +67,7 @@ def assert_routing(
 ):
     """Takes moe_route's arguments, and noaux_tc's `choice_scores`."""
     if group_moe:
-        expected, _ = routing.route_by_group(gating_output, top_k)
-        np.testing.assert_array_equal(ids, expected)
+        np.testing.assert_array_equal(ids, routing.group_winners(gating_output, top_k))
         p = routing.group_probabilities(gating_output, top_k)
         return assert_weights(weights, p, ids, renormalize, routed_scaling_factor)
 

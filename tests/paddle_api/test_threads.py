@@ -7,8 +7,6 @@ import sys
 
 import pytest
 
-pytest.importorskip("paddle")
-
 PROGRAM = """
 import json, os, signal
 {preparation}
