@@ -132,6 +132,11 @@ inline ops::Ffn ffn(Draw& draw) {
   return {draw.floats({experts, most, hidden}, dtype, -1, 1), counts, weights, padded};
 }
 
+inline ops::SharedExpert shared_expert(Draw& draw) {
+  const Layer one = layer(draw, 1);
+  return {draw.floats({draw.between(0, 9), one.hidden}, one.dtype, -1, 1), one.weights};
+}
+
 inline ops::Experts experts(Draw& draw) {
   const auto [dtype, experts, hidden, weights] = layer(draw, draw.between(1, 4));
   // The largest gives one expert more rows than a block holds.

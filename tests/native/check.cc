@@ -119,6 +119,7 @@ void check_all(int rounds) {
     check(cases::align(draw), seed);
     check(cases::ffn(draw), seed);
     check(cases::experts(draw), seed);
+    check(cases::shared_expert(draw), seed);
   }
   Draw draw(0);
   for (DType dtype : {DType::kBFloat16, DType::kFloat16}) {

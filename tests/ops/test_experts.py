@@ -116,6 +116,10 @@ def test_fused_expert_moe(backend, tokens, group_moe, renormalize):
     verify(backend, "fused_expert_moe", arguments)
 
 
+def test_fused_expert_moe_on_more_tokens_than_a_grid_axis_holds(backend):
+    verify(backend, "fused_expert_moe", Problem(65536, 8, 8).arguments("fused_expert_moe"))
+
+
 def test_fused_expert_moe_keeps_the_gate_in_float32(backend):
     gate = np.zeros((64, 2), FP32)
     gate[0] = [7, 7.0001]
