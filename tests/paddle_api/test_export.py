@@ -28,6 +28,7 @@ MODES = pytest.mark.parametrize("full_graph", [False, True], ids=["sot", "full_g
 
 @MODES
 @pytest.mark.parametrize("method", ["none", "weight_only_int4", "block_wise_fp8"])
+@pytest.mark.usefixtures("drops_gradient_graphs")
 def test_to_static(method, full_graph):
     layer = make_layer(**EVERY_OPTION)
     layer = layer if method == "none" else layer.quantize(method)
@@ -68,11 +69,20 @@ def split(arguments):
     return arrays, {name: value for name, value in arguments.items() if name not in arrays}
 
 
+@pytest.mark.parametrize("batched", [False, True], ids=["T", "B-S"])
 @pytest.mark.parametrize("biases", [False, True])
 @pytest.mark.parametrize("op", OPS)
-def test_every_op_exports_with_unknown_sizes(op, biases, tmp_path):
-    arrays, options = split(Problem(5, biases=biases).arguments(op))
-    longer, _ = split(Problem(7, biases=biases).arguments(op))
+def test_every_op_exports_with_unknown_sizes(op, biases, batched, tmp_path):
+    per_token = [name for name, a in split(Problem(5).arguments(op))[0].items() if len(a) == 5]
+
+    def arguments_for(batch, length):
+        arguments = Problem(batch * length, biases=biases).arguments(op)
+        for name in per_token if batched else ():
+            arguments[name] = arguments[name].reshape(batch, length, arguments[name].shape[1])
+        return arguments
+
+    arrays, options = split(arguments_for(1, 5))
+    longer, _ = split(arguments_for(7, 1))
     specs = [
         InputSpec(
             [
@@ -98,8 +108,8 @@ def test_every_op_exports_with_unknown_sizes(op, biases, tmp_path):
     static = paddle.jit.to_static(graph, [specs], full_graph=True)
     paddle.jit.save(static, str(tmp_path / "op"))
     loaded, shapes = paddle.jit.load(str(tmp_path / "op")), []
-    for count in (0, 1, 6):
-        arguments = PADDLE.tensors(Problem(count, biases=biases).arguments(op))
+    for batch, length in [(0, 2), (1, 1), (2, 3)]:
+        arguments = PADDLE.tensors(arguments_for(batch, length))
         eager = PADDLE.launch(op, arguments)
         outputs = loaded(*(arguments[name] for name in arrays))
         outputs = tuple(outputs) if isinstance(outputs, list) else as_tuple(outputs)
@@ -113,6 +123,7 @@ def test_every_op_exports_with_unknown_sizes(op, biases, tmp_path):
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if op != "moe_align_block_size"])
+@pytest.mark.usefixtures("drops_gradient_graphs")
 def test_backward_through_a_graph_raises(op):
     inputs = PADDLE.tensors(Problem(dtype=FP32).arguments(op))
     next(iter(inputs.values())).stop_gradient = False

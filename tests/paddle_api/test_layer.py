@@ -10,6 +10,8 @@ from support.layers import (
     EVERY_OPTION,
     array,
     assert_layer_is_right,
+    each_mode,
+    in_mode,
     make_layer,
     parameters_of,
     tensor,
@@ -125,15 +127,14 @@ def test_a_parameter_can_be_assigned():
     assert array(layer.route(tokens(1, 128))[0]).tolist() == [[3, 6]]
 
 
-@pytest.mark.parametrize("full_graph", [None, False, True], ids=["eager", "sot", "full_graph"])
+@each_mode
 @pytest.mark.parametrize("trained", ["x", "gate_bias", "down_proj_bias", "shared_down_proj_weight"])
-def test_backward_raises(trained, full_graph):
+@pytest.mark.usefixtures("drops_gradient_graphs")
+def test_backward_raises(trained, mode):
     layer, x = make_layer(**EVERY_OPTION, dtype="float32"), tokens(3, 128, dtype="float32")
     for name, value in [("x", x), *layer.named_parameters()]:
         value.stop_gradient = name != trained
-    if full_graph is not None:
-        layer = paddle.jit.to_static(layer, full_graph=full_graph)
-    loss = layer(x).sum()
+    loss = in_mode(mode, layer)(x).sum()
     with pytest.raises(NotImplementedError, match="inference only"):
         loss.backward()
 
@@ -167,7 +168,7 @@ def test_bad_options(changes, error, words):
         FusedMoE(**sizes | changes)
 
 
-@pytest.mark.parametrize("full_graph", [None, False, True], ids=["eager", "sot", "full_graph"])
+@each_mode
 @pytest.mark.parametrize(
     ("shape", "dtype", "error", "words"),
     [
@@ -177,10 +178,8 @@ def test_bad_options(changes, error, words):
         ((3, 128), "float32", TypeError, "(?i)x must be .*bfloat16 like the layer.*float32"),
     ],
 )
-def test_bad_input(shape, dtype, error, words, full_graph):
-    layer = make_layer()
-    if full_graph is not None:
-        layer = paddle.jit.to_static(layer, full_graph=full_graph)
+def test_bad_input(shape, dtype, error, words, mode):
+    layer = in_mode(mode, make_layer())
     with pytest.raises(error, match=words):
         layer(tokens(*shape, dtype=dtype))
 
