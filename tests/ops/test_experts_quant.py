@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.checks import is_nan, verify
-from support.problems import FP16, FP32, QUANTIZED_FORMATS, Problem, low_latency_layout
+from support.problems import FP8, FP16, FP32, QUANTIZED_FORMATS, Problem, low_latency_layout
 
 from fastdeploy_moe import reference
 
@@ -91,6 +91,21 @@ def test_fp8_with_rows_of_very_different_sizes(matrix_backend, tokens):
     arguments = Problem(tokens, 256, 128, quant_method="block_wise_fp8").arguments("moe_experts")
     x = arguments["x"]
     x[:4] *= np.array([[0], [2.0**-12], [2.0**10], [1]], x.dtype)
+    verify(matrix_backend, "moe_experts", arguments)
+
+
+def test_every_fp8_number_is_read_right(matrix_backend):
+    """Each expert's second matrix is one number throughout, and one token goes to each."""
+    numbers = np.arange(256, dtype=np.uint8).view(FP8)
+    numbers = numbers[~is_nan(numbers)]
+    problem = Problem(
+        hidden=128, width=64, counts=(1,) * len(numbers), quant_method="block_wise_fp8"
+    )
+    arguments = problem.arguments("moe_experts")
+    arguments["down_proj_weight"][...] = numbers[:, None, None]
+    arguments["down_proj_scale"][...] = 2.0**-8
+    for name in ("x", "up_gate_proj_weight"):  # so that the sums cannot cancel
+        arguments[name] = np.abs(arguments[name])
     verify(matrix_backend, "moe_experts", arguments)
 
 

@@ -91,6 +91,9 @@ struct Float8Blocks {
 
   template <class Math>
   MOE_INLINE static typename Math::Operand operand(const uint8_t* run, int k) {
+#ifdef MOE_HAS_FIELD_SHUFFLES
+    if constexpr (Math::kDepth == 2) return shrunk_float8(run + k);
+#endif
     return Math::operand_of([&](int i) MOE_INLINE_LAMBDA {
       const Shorts bits = widen(read<Bytes>(run + k + i)) << 7, with_sign = bits + (bits & 0x4000);
       // Only the code for NaN carries into the top bit of the exponent when one is added to it.

@@ -62,5 +62,18 @@ MOE_INLINE ShortPairs centred_nibbles(const uint8_t* eight) {
   return ShortPairs(_mm512_permutexvar_epi16(__m512i(nibbles), __m512i(to_pairs(values, values))));
 }
 
+// 32 FP8 values over 256. Subnormals and NaN have no place to move their fields to, and are looked
+// up instead: one more than their code has a zero exponent.
+MOE_INLINE ShortPairs shrunk_float8(const uint8_t* bytes) {
+  const Floats special =
+      Floats{__builtin_nanf(""), 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14} * 0x1p-17f;
+  const ShortPairs codes = ShortPairs(_mm512_cvtepi8_epi16(read<__m256i>(bytes))), next = codes + 1;
+  const __m512i magnitudes =
+      _mm512_mask_permutexvar_epi16(__m512i((codes << 4 & 0x7f0) + 0x3800),
+                                    _mm512_testn_epi16_mask(__m512i(next), _mm512_set1_epi16(0x70)),
+                                    __m512i(next), __m512i(to_pairs(special, special)));
+  return ShortPairs(magnitudes) | (codes & 0x8000);
+}
+
 }  // namespace
 }  // namespace moe::cpu
