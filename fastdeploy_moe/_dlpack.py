@@ -1,82 +1,85 @@
-"""Calls the ops on PyTorch and CuPy tensors, which reach the kernels through DLPack."""
+"""Calls the ops on PyTorch and CuPy tensors, which reach the kernels through DLPack.
+
+On a GPU, a short batch takes less time than this Python does, so each step here counts.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 Launch = Callable[[], list[Any]]
 
 
-@functools.cache
-def _gradient_refuser() -> Any:
-    """PyTorch would take the outputs for constants, and backward() would silently skip the op."""
-
-    def forward(_: Any, launch: Launch, *sources: Any) -> tuple[Any, ...]:
-        return tuple(launch())
-
-    def backward(*_: Any) -> None:
-        raise RuntimeError("fastdeploy_moe is for inference only: its ops have no gradient")
-
-    steps = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type("InferenceOnly", (importlib.import_module("torch").autograd.Function,), steps)
-
-
 class _Torch:
-    def __init__(self, like: Any) -> None:
+    def __init__(self) -> None:
         self.torch = importlib.import_module("torch")
-        self.device = like.device
-        self.stream = self.torch.cuda.current_stream(like.device).cuda_stream if like.is_cuda else 0
-        self.allocations: list[Any] = []
-        self.gradient_sources: list[Any] = []
 
-    def export(self, value: Any) -> Any:
-        if not isinstance(value, self.torch.Tensor):
-            return value
-        if value.requires_grad:
-            self.gradient_sources.append(value)
-            value = value.detach()
-        return self.torch.utils.dlpack.to_dlpack(value.contiguous())
+        def forward(_: Any, launch: Launch, *sources: Any) -> tuple[Any, ...]:
+            return tuple(launch())
 
-    def allocate(self, shape: list[int], dtype: str) -> int:
-        tensor = self.torch.empty(shape, dtype=getattr(self.torch, dtype), device=self.device)
-        self.allocations.append(tensor)
-        return int(tensor.data_ptr())
+        def backward(*_: Any) -> None:
+            raise RuntimeError("fastdeploy_moe is for inference only: its ops have no gradient")
 
-    def record(self, launch: Launch) -> list[Any]:
-        if self.gradient_sources and self.torch.is_grad_enabled():
-            return list(_gradient_refuser().apply(launch, *self.gradient_sources))
+        # Without it, backward() would take the outputs for constants and silently skip the op.
+        steps = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        self.inference_only: Any = type("InferenceOnly", (self.torch.autograd.Function,), steps)
+
+    def run(self, op: Any, arguments: Sequence[Any]) -> list[Any]:
+        torch, device = self.torch, arguments[0].device
+        # torch.cuda.current_stream would take as long as the rest of a small call.
+        stream = torch._C._cuda_getCurrentRawStream(device.index) if arguments[0].is_cuda else 0
+        exported, sources = list(arguments), []
+        for position, value in enumerate(arguments):
+            if value is not None and isinstance(value, torch.Tensor):
+                if value.requires_grad:
+                    sources.append(value)
+                    value = value.detach()
+                exported[position] = torch.to_dlpack(value.contiguous())
+
+        def launch() -> list[Any]:
+            made = []
+
+            def allocate(shape: list[int], dtype: str) -> Any:
+                made.append(torch.empty(shape, dtype=getattr(torch, dtype), device=device))
+                return made[-1].data_ptr()
+
+            return made[: op(allocate, stream, *exported)]
+
+        if sources and torch.is_grad_enabled():
+            return list(self.inference_only.apply(launch, *sources))
         return launch()
 
 
 class _CuPy:
-    def __init__(self, like: Any) -> None:
+    def __init__(self) -> None:
         importlib.import_module("ml_dtypes")  # teaches NumPy the name "bfloat16"
         self.cupy = importlib.import_module("cupy")
-        self.device = like.device
-        self.stream = self.cupy.cuda.get_current_stream(like.device.id).ptr
-        self.allocations: list[Any] = []
 
-    def export(self, value: Any) -> Any:
-        if not isinstance(value, self.cupy.ndarray):
-            return value
+    def run(self, op: Any, arguments: Sequence[Any]) -> list[Any]:
+        cupy, made = self.cupy, []
         # -1 asks for no synchronisation: the op runs on the stream that made the array.
-        return (value if value.flags.c_contiguous else value.copy()).__dlpack__(stream=-1)
+        exported = [
+            (value if value.flags.c_contiguous else value.copy()).__dlpack__(stream=-1)
+            if isinstance(value, cupy.ndarray)
+            else value
+            for value in arguments
+        ]
 
-    def allocate(self, shape: list[int], dtype: str) -> int:
-        with self.device:
-            self.allocations.append(self.cupy.empty(shape, dtype))
-        return int(self.allocations[-1].data.ptr)
+        def allocate(shape: list[int], dtype: str) -> Any:
+            made.append(cupy.empty(shape, dtype))
+            return made[-1].data.ptr
 
-    def record(self, launch: Launch) -> list[Any]:
-        return launch()
+        with arguments[0].device:
+            return made[: op(allocate, cupy.cuda.get_current_stream().ptr, *exported)]
 
 
 _FRAMEWORKS: dict[str, type[_Torch | _CuPy]] = {"torch": _Torch, "cupy": _CuPy}
 
 
+@functools.cache
 def module() -> Any:
     try:
         return importlib.import_module("fastdeploy_moe._dlpack_ops")
@@ -87,37 +90,17 @@ def module() -> Any:
         ) from error
 
 
-def _framework_of(tensor: Any, name: str = "the first argument") -> _Torch | _CuPy:
-    for ancestor in type(tensor).__mro__:
+@functools.cache
+def _framework_of(tensor_type: type) -> _Torch | _CuPy:
+    for ancestor in tensor_type.__mro__:
         if framework := _FRAMEWORKS.get(ancestor.__module__.partition(".")[0]):
-            return framework(tensor)
+            return framework()
     raise TypeError(
-        f"{name} must be a Paddle, PyTorch or CuPy tensor, but is {type(tensor).__name__}"
+        "the first argument must be a Paddle, PyTorch or CuPy tensor, "
+        f"but is {tensor_type.__name__}"
     )
 
 
 def run(name: str, *arguments: Any) -> list[Any]:
-    framework = _framework_of(arguments[0])
-    op = getattr(module(), name)
-    exported = [framework.export(argument) for argument in arguments]
-
-    def launch() -> list[Any]:
-        outputs = op(framework.allocate, framework.stream, *exported)
-        # The autograd graph may keep `launch`, but should not keep the workspace.
-        allocations, framework.allocations = framework.allocations, []
-        return allocations[:outputs]
-
-    return framework.record(launch)
-
-
-def router_logits(x: Any, gate_weight: Any) -> Any:
-    if type(framework := _framework_of(x)) is not type(_framework_of(gate_weight, "gate_weight")):
-        raise TypeError("x and gate_weight must be tensors of one framework")
-    if gate_weight.device != x.device:
-        raise ValueError(
-            f"gate_weight must be on {x.device} like x, but is on {gate_weight.device}"
-        )
-    if isinstance(framework, _CuPy):
-        return x.astype("float32") @ gate_weight
-    with framework.torch.autocast(x.device.type, enabled=False):
-        return x.float() @ gate_weight
+    tensor_type: type = type(arguments[0])
+    return _framework_of(tensor_type).run(getattr(module(), name), arguments)

@@ -12,12 +12,12 @@ import paddle
 
 from . import checkpoints, quantization
 from ._arrays import Array
-from ._binding import Tensor, errors_rename, router_logits
+from ._binding import Tensor, errors_rename
 from ._paddle import match_dtype
 from ._weights import PinnedWeight, Weight, to_array, to_tensor
 from .balancing import count_load
 from .config import FP8, MATRICES, PARAMETERS, ROUTER_PARAMETERS, SCALES, LayerConfig, dtype_name
-from .ops import moe_experts, moe_route, moe_shared_expert
+from .ops import moe_experts, moe_route, moe_shared_expert, router_logits
 
 if TYPE_CHECKING:
     from .distributed import ShardedMoE

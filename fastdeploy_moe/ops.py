@@ -8,7 +8,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._binding import Tensor, errors_rename, router_logits, run, untranslated
+from ._binding import Tensor, errors_rename, run, untranslated
+
+
+@errors_rename(**{"the first argument": "x"})
+def router_logits(x: Tensor, gate_weight: Tensor, gate_bias: Tensor | None = None) -> Tensor:
+    """x @ gate_weight + gate_bias in float32. As one op, it is out of reach of AMP."""
+    return run("moe_router_logits", x, gate_weight, gate_bias)[0]
 
 
 @untranslated

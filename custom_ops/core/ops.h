@@ -23,6 +23,21 @@ using DTypes = std::array<DType, N>;
 template <size_t N>
 using Outputs = std::array<Tensor, N>;
 
+struct RouterLogits {
+  static constexpr const char* kName = "moe_router_logits";
+  static constexpr Names<3> kInputs = {"x", "gate_weight", "gate_bias"};
+  static constexpr Names<0> kOptions = {};
+
+  Tensor x;
+  Tensor gate_weight;
+  OptionalTensor gate_bias;
+
+  auto arguments() { return std::tie(x, gate_weight, gate_bias); }
+  Shapes<1> output_shapes() const;
+  DTypes<1> output_dtypes() const;
+  RouterTask task(const Outputs<1>& outputs) const;
+};
+
 struct Route {
   static constexpr const char* kName = "moe_route";
   static constexpr Names<2> kInputs = {"gating_output", "correction_bias"};
@@ -224,7 +239,7 @@ struct AlignBlockSize {
   AlignTask task(const Outputs<3>& outputs) const;
 };
 
-using All = std::tuple<Route, TopkSelect, NoauxTc, Dispatch, Ffn, SharedExpert, Reduce, Experts,
-                       AlignBlockSize>;
+using All = std::tuple<RouterLogits, Route, TopkSelect, NoauxTc, Dispatch, Ffn, SharedExpert,
+                       Reduce, Experts, AlignBlockSize>;
 
 }  // namespace moe::ops

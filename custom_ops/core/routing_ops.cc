@@ -84,6 +84,33 @@ std::optional<DType> quantized_dtype(const std::string& type, bool has_scale) {
 
 }  // namespace
 
+Shapes<1> RouterLogits::output_shapes() const {
+  expect_token_rows(x, "H");
+  expect_rank(gate_weight, "[H, E]", 2);
+  const int64_t experts = gate_weight.shape[1];
+  require(agree(x.shape.back(), gate_weight.shape[0]),
+          "x must have shape [T, H] or [B, S, H] to fit gate_weight [H, E] = ", gate_weight.shape,
+          ", but has ", x.shape);
+  expect_expert_count(gate_weight.name, experts);
+  expect_row_count(x.name, x.shape.rows());
+  if (gate_bias) expect_shape(*gate_bias, "[E]", {experts});
+  if (x.shape.rank() == 2) return {Shape{x.shape[0], experts}};
+  return {Shape{x.shape[0], x.shape[1], experts}};
+}
+
+DTypes<1> RouterLogits::output_dtypes() const {
+  expect_activation_dtype(x);
+  expect_dtype(gate_weight, {DType::kFloat32});
+  expect_dtype(gate_bias, {DType::kFloat32});
+  return {DType::kFloat32};
+}
+
+RouterTask RouterLogits::task(const Outputs<1>& outputs) const {
+  const Projection gate{gate_weight.shape[0], gate_weight.shape[1], gate_weight.data,
+                        data_or_null(gate_bias)};
+  return {x.shape.rows(), x.dtype, x.data, gate, outputs[0].as<float>()};
+}
+
 Shapes<2> Route::output_shapes() const {
   const Shape slots = check_routing(gating_output, correction_bias, "top_k", top_k);
   const Scoring mode = parse_scoring(scoring);

@@ -101,9 +101,17 @@ struct Projection {
   int64_t outputs = 0;  // N
   const void* weight = nullptr;
   const void* bias = nullptr;  // [E,N], optional
-  const void* scale =
-      nullptr;             // integer formats: [E,ceil(K/group_size),N] in the activations' dtype
+  // For the integer formats, [E,ceil(K/group_size),N] in the activations' dtype.
+  const void* scale = nullptr;
   int64_t group_size = 0;  // integer formats: 64, 128, or K for one scale per channel
+};
+
+struct RouterTask {
+  int64_t tokens = 0;
+  DType dtype{};
+  const void* input = nullptr;  // [T,H]
+  Projection gate;              // float32, H -> E
+  float* logits = nullptr;      // out [T,E]
 };
 
 struct ExpertWeights {

@@ -5,15 +5,6 @@
 
 namespace moe::cpu {
 
-// The router's float32 product. Only the CPU has this task: on a GPU the framework does it well.
-struct RouterTask {
-  int64_t tokens;
-  DType dtype;
-  const void* input;  // [T,H]
-  Projection gate;    // float32, H -> E
-  float* logits;      // out [T,E]
-};
-
 void run(const RouterTask& task, Workspace& workspace);
 void run(const RouteTask& task, Workspace& workspace);
 void run(const DispatchTask& task, Workspace& workspace);

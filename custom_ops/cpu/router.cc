@@ -1,4 +1,4 @@
-// The router's logits, by the experts' float32 product. Paddle's own cast and matmul use one core.
+// The router's logits, by the experts' float32 product.
 #include "cpu/backend.h"
 #include "cpu/blocking.h"
 #include "cpu/memory.h"
@@ -7,6 +7,7 @@
 namespace moe::cpu {
 
 void run(const RouterTask& task, Workspace& workspace) {
+  if (task.tokens == 0) return;
   constexpr int64_t kBlockRows = 48, kStripColumns = 8 * kColumnUnit;
   const Kernels& kernels = current_kernels();
   const Projection& gate = task.gate;

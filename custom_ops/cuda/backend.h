@@ -12,6 +12,7 @@ struct Queue {
   CUstream_st* stream;
 };
 
+void run(const RouterTask& task, Workspace& workspace, Queue queue);
 void run(const RouteTask& task, Workspace& workspace, Queue queue);
 void run(const DispatchTask& task, Workspace& workspace, Queue queue);
 void run(const FfnTask& task, Workspace& workspace, Queue queue);

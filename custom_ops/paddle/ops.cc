@@ -1,7 +1,6 @@
 // Registers the ops with Paddle. Exported graphs store these names, so they must not change.
 #include "adapter.h"
 #include "no_gradient.h"
-#include "router_logits.h"
 
 using namespace moe::ops;
 using namespace moe::paddle_binding;

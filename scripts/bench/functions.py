@@ -6,7 +6,7 @@ from typing import Any
 
 import fastdeploy_moe as moe
 from fastdeploy_moe import incubate
-from fastdeploy_moe._binding import router_logits
+from fastdeploy_moe.ops import router_logits
 
 # A function of tensors only, and those tensors.
 Call = tuple[Callable[..., Any], list[Any]]
@@ -17,6 +17,7 @@ def every_function(x: Any, gate: Any, w1: Any, w2: Any, k: int) -> dict[str, Cal
     rows, sums, places, weights, ids, _ = moe.moe_expert_dispatch(x, logits, None, None, k)
     options: Any = (None, None, None, None, "none", k, True, False)
     return {
+        "router_logits": (router_logits, [x, gate]),
         "moe_route": (lambda a: moe.moe_route(a, k), [logits]),
         "moe_topk_select": (lambda a: moe.moe_topk_select(a, None, k, True, False), [logits]),
         "noaux_tc": (lambda a: moe.noaux_tc(a, a, 1, 1, k, True, 1.0), [logits]),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from . import gpu_tables
+from . import gpu_layers, gpu_ops
 from .command import Tables, make_parser, run_table
 from .shapes import SHAPES
 
@@ -14,18 +14,20 @@ OTHER_SHAPES = ["2880,2880,32,4", "4096,1408,128,8", "2048,512,512,10"]
 OTHER_SHAPES += ["3160,808,48,6", "904,488,160,5", "1280,1688,60,1"]  # drawn at random
 OFF_TILE = ["2048,768,64,8", "2040,760,64,8", "2000,744,64,8", "2047,767,64,8"]
 TABLES: Tables = {
-    "layer": (gpu_tables.layer, [*SHAPES], GRID),
-    "copies": (gpu_tables.copies, [*SHAPES], GRID),
+    "layer": (gpu_layers.layer, [*SHAPES], GRID),
+    "copies": (gpu_ops.copies, [*SHAPES], GRID),
     "sweep": (
-        gpu_tables.sweep,
+        gpu_layers.sweep,
         [*SHAPES, *OTHER_SHAPES],
         [2, 3, 16, 33, 128, 200, 1000, 2048, 7000],
     ),
-    "sizes": (gpu_tables.sizes, OFF_TILE, [1, 8, 512, 2048, 8192]),
-    "quantised": (gpu_tables.quantised, [*SHAPES][1:], [1, 8, 64, 4096, 16384]),
-    "routing": (gpu_tables.routing, ["qwen3_30b", "dsv3_tp8"], GRID),
-    "calls": (gpu_tables.calls, ["1160,392,24,5"], [1, 3333]),
-    "share": (gpu_tables.share, ["7168,2048,256,8"], [64, 4096]),
+    "sizes": (gpu_layers.sizes, OFF_TILE, [1, 8, 512, 2048, 8192]),
+    "quantised": (gpu_layers.quantised, [*SHAPES][1:], [1, 8, 64, 4096, 16384]),
+    "rounding": (gpu_layers.rounding, [*SHAPES], [65536]),
+    "logits": (gpu_ops.logits, ["qwen3_30b", "dsv3_tp8", "mixtral"], [1, 64, 4096]),
+    "routing": (gpu_ops.routing, ["qwen3_30b", "dsv3_tp8"], GRID),
+    "calls": (gpu_ops.calls, ["1160,392,24,5"], [1, 3333]),
+    "share": (gpu_layers.share, ["7168,2048,256,8"], [64, 4096]),
 }
 
 
@@ -34,5 +36,6 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16"])
     parser.add_argument("--chart", type=Path, help="where the layer table is to draw its chart")
     options = parser.parse_args(argv)
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. {gpu_tables.__doc__}")
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}.")
+    print("Times are in microseconds; a ratio is the other's time over ours.")
     run_table(TABLES, options)

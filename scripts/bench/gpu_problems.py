@@ -49,6 +49,7 @@ class Batch:
 
 def random_layers(shape: LayerShape, make: Callable[[LayerShape], Weights]) -> list[Weights]:
     """Enough layers that no call finds its weights in the cache."""
+    torch.manual_seed(0)  # no batch's seed, or a token would be a copy of a row of the weights
     first = make(shape)
     copies = min(
         MOST_CALLS, -(-WEIGHT_BYTES_TO_ROTATE // (first.up_gate.nbytes + first.down.nbytes))

@@ -37,6 +37,13 @@ def test_the_ffn(matrix_backend, problem):
     verify(matrix_backend, "moe_expert_ffn", problem.arguments("moe_expert_ffn"))
 
 
+@pytest.mark.parametrize(
+    "problem", [Problem(1, 2304), Problem(2, 320), Problem(70, 133, experts=5)], ids=str
+)
+def test_the_layer_with_its_router(matrix_backend, problem):
+    verify(matrix_backend, "fused_expert_moe", problem.arguments("fused_expert_moe"))
+
+
 @pytest.mark.parametrize("op", ["moe_expert_dispatch", "moe_expert_reduce", "moe_align_block_size"])
 @pytest.mark.parametrize("problem", BATCHES, ids=str)
 def test_the_ops_without_matrices(backend, op, problem):
