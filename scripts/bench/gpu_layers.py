@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 
 from . import gpu_calls, gpu_chart, gpu_deep_gemm, gpu_peers
+from .gpu_cells import Row, cells, shown
 from .gpu_problems import (
     Batch,
     Expected,
@@ -22,7 +23,6 @@ from .gpu_problems import (
 )
 from .gpu_quantized import FORMATS, QuantizedWeights
 from .gpu_timing import microseconds
-from .gpucells import Row, cells, shown
 from .shapes import parse_shape
 from .tables import print_header, print_row, print_table
 
