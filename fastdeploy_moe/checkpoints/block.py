@@ -57,6 +57,9 @@ def _copy(name: str, source: Array, target: Array) -> None:
         raise ValueError(f"{name} has values too large for float16: use bfloat16") from None
     bits = f"u{target.itemsize}"  # which NumPy moves faster than types that it does not know
     target.view(bits)[...] = values.view(bits)
+    # Casts give NaN for what is too large for FP8, and the GPU kernels would read it as 480.
+    if target.dtype == _FP8 and (target.view(bits) & 0x7F).max(initial=0) == 0x7F:
+        raise ValueError(f"{name} has NaN among its FP8 weights")
 
 
 class Block:

@@ -89,7 +89,7 @@ def test_ernies_paddle_format(tmp_path):
     assert_loads_like(model, tmp_path, "float32", 1e-5)
 
 
-def save_fp8_model(folder, width=128, quantized="experts."):
+def save_fp8_model(folder, width=128, quantized="experts.", overflowed=None):
     """Returns the tensors of the same model, dequantised."""
     matrices = {}
 
@@ -102,6 +102,8 @@ def save_fp8_model(folder, width=128, quantized="experts."):
             weight, scale = reference.quantize(uneven.T[None], "block_wise_fp8")
             tensors[name], tensors[f"{name}_scale_inv"] = weight[0], scale[0]
             matrices[name] = reference.dequantize(weight, scale, "block_wise_fp8")[0]
+        if overflowed:
+            tensors[overflowed][5, 7] = -500
 
     save_model(
         folder, "deepseek_v3", hidden_size=192, moe_intermediate_size=width, n_routed_experts=8
@@ -125,6 +127,13 @@ def test_fp8_checkpoints(quantized, tmp_path):
 
     assert FusedMoE.from_pretrained(tmp_path / "fp8", 1).quant_method == "block_wise_fp8"
     assert_loads_like(model.requires_grad_(False), tmp_path / "fp8", tolerance=0.01)
+
+
+def test_fp8_weights_that_overflowed_to_nan_are_refused(tmp_path):
+    name = "model.layers.1.mlp.experts.3.down_proj.weight"
+    save_fp8_model(tmp_path, overflowed=name)
+    with pytest.raises(ValueError, match=f"{name} has NaN"):
+        FusedMoE.from_pretrained(tmp_path, 1)
 
 
 def test_fp8_blocks_that_straddle_gate_and_up_are_refused(tmp_path):
