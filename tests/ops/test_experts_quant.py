@@ -147,3 +147,17 @@ def test_a_narrow_expert_stays_within_the_tolerance(matrix_backend):
     )
     problem = problem.but(quant_method="weight_only_int4", group_size=64)
     verify(matrix_backend, "moe_expert_ffn", problem.arguments("moe_expert_ffn"))
+
+
+@pytest.mark.parametrize(
+    ("op", "problem"),
+    [
+        ("moe_expert_ffn", Problem(23, 2, 1, 24, 10, skew=10, seed=112330)),
+        ("fused_expert_moe", Problem(500, 40, 32, 8, 3, biases=True, seed=125146)),
+    ],
+    ids=str,
+)
+def test_narrow_fp8_experts_stay_within_the_tolerance(matrix_backend, op, problem):
+    """With weights rounded after scaling, a row of each is off by over 1%."""
+    problem = problem.but(quant_method="block_wise_fp8", activation="swigluoai")
+    verify(matrix_backend, op, problem.arguments(op))

@@ -18,9 +18,12 @@ __device__ __forceinline__ void prefetch_scale_and_bias(const Product& product, 
   const bool scaled = Format::has_column_scales(weights);
   if (!scaled && !weights.bias) return;
   const int column = product.strip_column(panel, lane_index() % kStrips) + fragment_column(0);
-  const int64_t offset = 2 * (expert * weights.outputs + min(column, int(weights.outputs) - 1));
-  if (scaled) prefetch(static_cast<const char*>(weights.scale) + offset);
-  if (weights.bias) prefetch(static_cast<const char*>(weights.bias) + offset);
+  const int inside = min(column, int(weights.outputs) - 1);
+  if constexpr (Format::kScaled) {
+    if (scaled) prefetch(Format::column_scale(weights, expert, inside));
+  }
+  if (weights.bias)
+    prefetch(static_cast<const uint16_t*>(weights.bias) + expert * weights.outputs + inside);
 }
 
 template <class Format, int kRows>
@@ -34,10 +37,14 @@ __device__ __forceinline__ void scale_and_add_bias(const Product& product, int e
   for (int i = 0; i < 2 * kStrips; ++i) {
     const int strip = i / 2, half = i % 2;
     const int column = product.strip_column(panel, strip) + fragment_column(half);
-    const int64_t index = expert * weights.outputs + min(column, int(weights.outputs) - 1);
-    const float scale =
-        scaled ? float(static_cast<const T*>(weights.scale)[index]) : Format::kSumFactor;
-    const float bias = weights.bias ? float(static_cast<const T*>(weights.bias)[index]) : 0.0f;
+    const int inside = min(column, int(weights.outputs) - 1);
+    float scale = Format::kSumFactor;
+    if constexpr (Format::kScaled) {
+      if (scaled) scale = *Format::column_scale(weights, expert, inside);
+    }
+    const float bias =
+        weights.bias ? float(static_cast<const T*>(weights.bias)[expert * weights.outputs + inside])
+                     : 0.0f;
 #pragma unroll
     for (int j = 0; j < kRows / 4; ++j) {
       float& sum = sums[strip][j / 2 * 4 + 2 * half + j % 2];

@@ -4,7 +4,7 @@
 //   kStripBytes          the room that a strip takes
 //   copy_strip(...)      starts the copy, with cp.async
 //   load(...)            this warp's 16 columns as four 16x16 fragments
-//   kSumFactor           what the sums still lack if load() has applied the scales
+//   kSumFactor           what the sums still lack if load() has scaled the weights
 //   kBoxed               whether a strip is a box of a byte matrix, which TMA can fetch
 #pragma once
 
@@ -17,19 +17,22 @@ namespace moe::cuda {
 // Register r holds column lane/4 + 8*(r%2), at inputs 2*(lane%4) + 8*(r/2) and the next.
 using Fragments = uint32_t[kMmaSteps][4];
 
+// What a strip's scales are applied to. Only the first rounds the weights.
+enum class Scaling { kWeights, kProducts, kFinalSums };
+
 struct Strip {
   const Projection& weights;
   int expert;
   int column;
   int block;
-  bool scales_now;  // false if they are applied to the sums
+  Scaling scaling;
 };
 
 template <class Format>
 __device__ __forceinline__ Strip strip_of(const Product& product, int expert, int panel, int strip,
                                           int block) {
   return {product.weights, expert, product.strip_column(panel, strip), block,
-          !Format::has_column_scales(product.weights)};
+          Format::has_column_scales(product.weights) ? Scaling::kFinalSums : Scaling::kWeights};
 }
 
 template <class Format>

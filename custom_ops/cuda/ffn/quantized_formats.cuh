@@ -41,6 +41,9 @@ struct Integer : Boxed<Integer<T, kBits>, kStripColumns * kBits / 16, kSwizzleBy
 
   // One scale for a whole column can be left to the epilogue, where it is free and exact.
   static MOE_INLINE bool has_column_scales(const Projection& p) { return p.group_size >= p.inputs; }
+  static __device__ const T* column_scale(const Projection& p, int expert, int column) {
+    return static_cast<const T*>(p.scale) + expert * p.outputs + column;
+  }
 
   static __device__ float scale_of(const char* scales, const Strip&, int half) {
     return reinterpret_cast<const T*>(scales)[fragment_column(half)];
@@ -94,7 +97,7 @@ struct Integer : Boxed<Integer<T, kBits>, kStripColumns * kBits / 16, kSwizzleBy
       const int pair = i / 2, word = i % 2 * kVectorsPerColumn + pair / kColumnsPerRow;
       to[i / 4][i % 4] = expand(words[word / 4][word % 4] >> (pair % kColumnsPerRow * kBits));
     }
-    if (!strip.scales_now) return;
+    if (strip.scaling != Scaling::kWeights) return;
 #pragma unroll
     for (int i = 0; i < 4 * kMmaSteps; ++i) {
       const T scale = bit_cast<T>(scale_bits[i % 2]);
@@ -116,7 +119,15 @@ struct BlockScaled {
   static constexpr float kRebias = kIsFloat16 ? 0x1p8f : 0x1p120f;
   static constexpr float kSumFactor = kIsFloat16 ? 1.0f : 0x1p32f;
 
-  static MOE_INLINE bool has_column_scales(const Projection&) { return false; }
+  // Such short sums would not average out the rounding of scaled weights.
+  static MOE_INLINE bool has_column_scales(const Projection& p) {
+    return !kFloat8Inputs && p.inputs <= kFloat8Block;
+  }
+  static __device__ const float* column_scale(const Projection& p, int expert, int column) {
+    return static_cast<const float*>(p.scale) + expert * ceil_div(p.outputs, kFloat8Block) +
+           column / kFloat8Block;
+  }
+
   static MOE_INLINE ByteMatrix matrix(const Projection& p) { return {p.outputs, p.inputs}; }
   static __device__ BoxOrigin origin(int column, int block) { return {column, block * kDepth}; }
 
@@ -148,16 +159,18 @@ struct BlockScaled {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // In two terms, or the scale's rounding would bias the whole block.
-      const float scale = scale_of(scales, strip, half) * (kRebias / kSumFactor);
+      const float stored = scale_of(scales, strip, half);
+      const float scale =
+          strip.scaling == Scaling::kWeights ? stored * (kRebias / kSumFactor) : kRebias;
       const Pair<T> high = both(scale), low = both(scale - float(high.x));
 #pragma unroll
       for (int i = half; i < 4 * kMmaSteps; i += 2) {
         uint32_t extended;
         asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(extended) : "r"(bytes_of(i)));
         const auto value = bit_cast<Pair<T>>(extended << kShift & kFields);
-        to[i / 4][i % 4] =
-            bit_cast<uint32_t>(strip.scales_now ? __hfma2(value, high, __hmul2(value, low))
-                                                : __hmul2(value, both(kRebias)));
+        to[i / 4][i % 4] = bit_cast<uint32_t>(strip.scaling == Scaling::kProducts
+                                                  ? __hmul2(value, high)
+                                                  : __hfma2(value, high, __hmul2(value, low)));
       }
     }
   }

@@ -120,8 +120,10 @@ class Team {
   __device__ Strip strip_at(bool down, int unit, int step, int strip) const {
     const int expert = __shfl_sync(kAllLanes, expert_, unit),
               panel = __shfl_sync(kAllLanes, panel_, unit);
-    if (down) return {p_.down.weights, expert, p_.down.strip_column(step, strip), panel, false};
-    return {p_.up.weights, expert, p_.up.strip_column(panel, strip), step, false};
+    if (down)
+      return {p_.down.weights, expert, p_.down.strip_column(step, strip), panel,
+              Scaling::kProducts};
+    return {p_.up.weights, expert, p_.up.strip_column(panel, strip), step, Scaling::kProducts};
   }
 
   // Runs ahead through the same order as the two products: units then blocks, panels then units.
@@ -134,7 +136,7 @@ class Team {
                  strips_ + filling_.stage() * Loader::kBytes,
                  scales_ + filling_.stage() * Loader::kScalesBytes, [&](int strip) {
                    return Strip{first.weights, first.expert, first.column + strip * apart,
-                                first.block, true};
+                                first.block, first.scaling};
                  });
     filling_.advance();
 

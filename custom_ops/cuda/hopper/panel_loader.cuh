@@ -52,7 +52,7 @@ struct PanelLoader {
         Format::template copy_strip<kThreads>(strips + i * Format::kStripBytes, strip_at(i));
       }
     }
-    if (Format::kScaled && strip_at(0).scales_now) {
+    if (Format::kScaled && strip_at(0).scaling != Scaling::kFinalSums) {
 #pragma unroll
       for (int first = 0; first < kCount; first += kThreads / 8) {
         const int i = first + threadIdx.x % kThreads / 8;

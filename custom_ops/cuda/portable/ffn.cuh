@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
       tokens.copy_next<1>(stage.tokens, 0, [] {});
       for (int strip = 0; strip < kStrips; ++strip) {
         Format::template copy_strip<kPanelThreads>(stage.strips[strip], strip_of(strip, block));
-        if (threadIdx.x < 8 && strip_of(strip, block).scales_now)
+        if (threadIdx.x < 8 && strip_of(strip, block).scaling == Scaling::kWeights)
           Format::copy_scales(stage.scales[strip], strip_of(strip, block), threadIdx.x);
       }
     }
