@@ -18,6 +18,7 @@ from paddle.framework import in_dynamic_mode
 from paddle.jit.sot.utils.paddle_api_config import paddle_api_list
 
 from . import _library
+from ._trace_lifetimes import keep_failed_program
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -108,10 +109,12 @@ def graph_op(function: Function) -> Function:
     def traced(*arguments: Any, **keywords: Any) -> Any:
         try:
             return function(*arguments, **keywords)
-        except ValueError as error:
-            if in_dynamic_mode() or in_to_static_mode():
-                raise
-            raise _TracedValueError(*error.args) from None
+        except Exception as error:
+            if in_to_static_mode():
+                keep_failed_program()
+            elif isinstance(error, ValueError) and not in_dynamic_mode():
+                raise _TracedValueError(*error.args) from None
+            raise
 
     vars(traced)["__signature__"] = inspect.signature(function)  # where to_static looks for it
     paddle_api_list.append(traced)

@@ -15,6 +15,7 @@ import paddle
 from .. import checkpoints
 from .._arrays import Array
 from .._binding import Tensor
+from .._trace_lifetimes import keep_failed_program
 from .._weights import PinnedWeight, to_array, to_tensor
 from ..config import FP8, ROUTER_PARAMETERS, LayerConfig, dtype_name
 from ..layer import FusedMoE
@@ -98,6 +99,7 @@ class ShardedMoE(FusedMoE):
         self, x: Tensor, topk_idx: Tensor | None = None, topk_weight: Tensor | None = None
     ) -> Tensor:
         if not paddle.in_dynamic_mode():
+            keep_failed_program()
             raise RuntimeError("a sharded layer runs only eagerly: export the whole layer instead")
         if self.share.mode == "all_to_all":
             return self._send_tokens_to_experts(x, topk_idx, topk_weight)

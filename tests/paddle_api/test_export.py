@@ -28,7 +28,6 @@ MODES = pytest.mark.parametrize("full_graph", [False, True], ids=["sot", "full_g
 
 @MODES
 @pytest.mark.parametrize("method", ["none", "weight_only_int4", "block_wise_fp8"])
-@pytest.mark.usefixtures("drops_gradient_graphs")
 def test_to_static(method, full_graph):
     layer = make_layer(**EVERY_OPTION)
     layer = layer if method == "none" else layer.quantize(method)
@@ -123,7 +122,6 @@ def test_every_op_exports_with_unknown_sizes(op, biases, batched, tmp_path):
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if op != "moe_align_block_size"])
-@pytest.mark.usefixtures("drops_gradient_graphs")
 def test_backward_through_a_graph_raises(op):
     inputs = PADDLE.tensors(Problem(dtype=FP32).arguments(op))
     next(iter(inputs.values())).stop_gradient = False

@@ -129,7 +129,6 @@ def test_a_parameter_can_be_assigned():
 
 @each_mode
 @pytest.mark.parametrize("trained", ["x", "gate_bias", "down_proj_bias", "shared_down_proj_weight"])
-@pytest.mark.usefixtures("drops_gradient_graphs")
 def test_backward_raises(trained, mode):
     layer, x = make_layer(**EVERY_OPTION, dtype="float32"), tokens(3, 128, dtype="float32")
     for name, value in [("x", x), *layer.named_parameters()]:
