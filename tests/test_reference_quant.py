@@ -21,7 +21,7 @@ def test_integer_formats_are_paddles(quant_method, group_size, dtype, inputs):
     paddle = pytest.importorskip("paddle")
     backend = BACKENDS["paddle-cpu"]
     if dtype == FP16:
-        backend.skip_on_3_0("rounds some float16 weights the other way, in the same layout")
+        backend.skip_before(2, "rounds some float16 weights the other way, in the same layout")
     matrices = random_matrices((2, inputs, 96), dtype)
     weights, scales = reference.quantize(matrices, quant_method, group_size)
     for matrix, weight, scale in zip(matrices, weights, scales, strict=True):

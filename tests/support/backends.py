@@ -175,12 +175,12 @@ class PaddleBackend(Backend):
     def has_gpu(self):
         return self.framework.is_compiled_with_cuda() and self.framework.device.cuda.device_count()
 
-    def skip_on_3_0(self, limitation):
-        if self.framework.__version__.startswith("3.0."):
-            pytest.skip(f"Paddle 3.0 {limitation}")
+    def skip_before(self, minor, limitation):
+        if int(self.framework.version.minor) < minor:
+            pytest.skip(f"Paddle before 3.{minor} {limitation}")
 
     def require_fp8_graph_inputs(self):
-        self.skip_on_3_0("takes FP8 as a parameter of a graph, but not as an input")
+        self.skip_before(1, "takes FP8 as a parameter of a graph, but not as an input")
 
     @property
     def place(self):
