@@ -31,24 +31,23 @@ def test_no_program_can_take_the_address_of_a_failed_one(shape, dtype, error):
     assert_layer_is_right(layer, x, paddle.jit.to_static(model, full_graph=True)(x))
 
 
-# `survivors` stands for garbage that reached the oldest generation, and so outlives its function.
+# Saving a trace's garbage stands for its reaching the oldest generation, and outliving the trace.
 DROPPED_TRACES = """
 import gc, numpy as np, paddle
 from fastdeploy_moe import FusedMoE
 paddle.set_device("cpu")
-x, survivors = paddle.randn([3, 16]), []
+x = paddle.randn([3, 16])
 gc.collect()
 gc.disable()
 for _ in range(60):
     layer = FusedMoE(16, 16, 4, 2, dtype="float32")
     expected = layer(x).numpy()
     np.testing.assert_array_equal(paddle.jit.to_static(layer, full_graph=True)(x).numpy(), expected)
-    survivors += [
-        values for values in gc.get_objects(0)
-        if type(values) is list and any(type(value) is paddle.pir.Value for value in values)
-    ]
-    del layer
+    gc.set_debug(gc.DEBUG_SAVEALL)
     gc.collect(0)
+    gc.set_debug(0)
+    del layer
+    gc.collect(1)
 """
 
 
