@@ -31,6 +31,8 @@ def test_logits_are_float32_products(matrix_backend, tokens, hidden, experts, dt
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-5 * hidden**0.5)
     if not backend.on_gpu:
         assert_same_bits(logits_of(x[-1:]), logits[-1:])
+        if hidden < 1024:  # the CPU's short sums are closer still
+            np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("shifted", ["x", "gate_weight"])
