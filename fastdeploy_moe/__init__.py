@@ -3,7 +3,7 @@
 from typing import Any
 
 from . import incubate
-from ._binding import HAS_PADDLE
+from ._bindings import HAS_PADDLE
 from .ops import (
     fused_expert_moe,
     moe_align_block_size,
@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 if HAS_PADDLE:
-    from ._library import library_path
+    from ._bindings.library import library_path
     from .layer import FusedMoE
 
     __all__ += ["FusedMoE", "library_path"]

@@ -30,7 +30,7 @@ def main() -> int:
     if options.layer is not None and options.model is None:
         demo.error("--layer needs --model")
     try:
-        from .demo import run_demo
+        from .commands.demo import run_demo
 
         passed = run_demo(options.model, options.layer or 0, options.tokens, options.dtype)
     except (ImportError, OSError, TypeError, ValueError) as error:

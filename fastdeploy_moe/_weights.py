@@ -9,7 +9,7 @@ import paddle
 from paddle.base.framework import EagerParamBase
 
 from ._arrays import Array
-from ._binding import Tensor
+from ._bindings import Tensor
 
 
 def to_array(tensor: Tensor) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from . import ops
-from ._binding import Tensor, errors_rename
+from ._bindings import Tensor, errors_rename
 
 __all__ = ["fused_moe", "moe_dispatch", "moe_ffn", "moe_reduce"]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._binding import Tensor, errors_rename, run, untranslated
+from ._bindings import Tensor, errors_rename, run, untranslated
 
 
 @errors_rename(**{"the first argument": "x"})

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ._binding import Tensor
+from ._bindings import Tensor
 from .ops import moe_experts, moe_route
 
 _BACKEND = "fastdeploy.model_executor.layers.moe.fused_moe_cutlass_backend"

@@ -14,13 +14,13 @@ import paddle
 
 from .. import checkpoints
 from .._arrays import Array
-from .._binding import Tensor
-from .._trace_lifetimes import keep_failed_program
+from .._bindings import Tensor
+from .._bindings.paddle_private import keep_failed_program
 from .._weights import PinnedWeight, to_array, to_tensor
 from ..config import FP8, ROUTER_PARAMETERS, LayerConfig, dtype_name
 from ..layer import FusedMoE
+from ..layer.quantization import INTEGER_METHODS, check_method
 from ..ops import moe_expert_reduce
-from ..quantization import INTEGER_METHODS, check_method
 from ..shares import Share, group_size_of
 from .itinerary import Itinerary
 from .ranks import Ranks, Report

@@ -14,7 +14,7 @@ import paddle
 import paddle.distributed as dist
 
 from .._arrays import Array
-from .._binding import Tensor
+from .._bindings import Tensor
 
 # Reports have one size, so that ranks which are out of step can still tell each other so.
 _REPORT_BYTES = 4096

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import paddle
 
-from ._binding import Tensor
-from ._library import kernel_path
-from ._weights import to_array, to_tensor
-from .config import FP8
-from .layer import FusedMoE
-from .reference import row_errors
-from .reference.layer import layer_output
+from .._bindings import Tensor
+from .._bindings.library import kernel_path
+from .._weights import to_array, to_tensor
+from ..config import FP8
+from ..layer import FusedMoE
+from ..reference import row_errors
+from ..reference.layer import layer_output
 
 
 def _exported_output(layer: FusedMoE, x: Tensor) -> Tensor:

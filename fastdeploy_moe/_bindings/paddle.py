@@ -17,8 +17,8 @@ from paddle.base.dygraph.base import in_to_static_mode
 from paddle.framework import in_dynamic_mode
 from paddle.jit.sot.utils.paddle_api_config import paddle_api_list
 
-from . import _library
-from ._trace_lifetimes import keep_failed_program
+from . import library
+from .paddle_private import keep_failed_program
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,7 +38,7 @@ class _Op:
     """A registered op, with the names that Paddle's own type errors leave out."""
 
     def __init__(self, name: str) -> None:
-        registered = importlib.import_module("._paddle_ops", __package__).RegisteredOp(name)
+        registered = importlib.import_module("fastdeploy_moe._paddle_ops").RegisteredOp(name)
         self.name = name
         self.inputs = [declaration.partition("@")[0] for declaration in registered.inputs()]
         self.options = [declaration.split(": ") for declaration in registered.options()]
@@ -85,13 +85,13 @@ def _convert_option(name: str, option_type: str, value: Any) -> Any:
 
 _OPS = {
     name.removeprefix(_PREFIX): _Op(name)
-    for name in _library.load()
+    for name in library.load()
     if name.startswith(_PREFIX) and not name.endswith("_grad")
 }
 
 
 # SOT must run this package's private modules as they are, even where it breaks its graph.
-core.eval_frame_skip_file_prefix((str(Path(__file__).with_name("_")),))
+core.eval_frame_skip_file_prefix((str(Path(__file__).parent.with_name("_")),))
 
 
 class _TracedValueError(ValueError, TypeError):

@@ -8,14 +8,14 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from . import _dlpack
+from . import dlpack as _dlpack
 
 Tensor = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 HAS_PADDLE = importlib.util.find_spec("paddle") is not None
 if HAS_PADDLE:
-    from . import _paddle
+    from . import paddle as _paddle
 _PADDLE_TYPES = _paddle.TENSOR_TYPES if HAS_PADDLE else ()
 
 

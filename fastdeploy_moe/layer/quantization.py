@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import paddle
 
-from ._arrays import Array, aligned_empty
-from ._binding import Tensor
-from ._weights import to_array, to_tensor
-from .config import FP8, FP8_BLOCK, INTEGER_TILE, LayerConfig
+from .._arrays import Array, aligned_empty
+from .._bindings import Tensor
+from .._weights import to_array, to_tensor
+from ..config import FP8, FP8_BLOCK, INTEGER_TILE, LayerConfig
 
 INTEGER_METHODS = ("weight_only_int8", "weight_only_int4")
 _FP8_MAX = 448

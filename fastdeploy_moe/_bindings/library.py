@@ -18,7 +18,7 @@ _REBUILD = (
 
 def library_path() -> Path:
     """The shared library that a C++ predictor loads to get the ops."""
-    return Path(__file__).with_name("libfastdeploy_moe.so")
+    return Path(__file__).parent.with_name("libfastdeploy_moe.so")
 
 
 def _describe(release: dict[str, str]) -> str:

@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from . import checkpoints, quantization
-from ._arrays import Array
-from ._binding import Tensor, errors_rename
-from ._paddle import match_dtype
-from ._weights import PinnedWeight, Weight, to_array, to_tensor
-from .balancing import count_load
-from .config import FP8, MATRICES, PARAMETERS, ROUTER_PARAMETERS, SCALES, LayerConfig, dtype_name
-from .ops import moe_experts, moe_route, moe_shared_expert, router_logits
+from .. import checkpoints
+from .._arrays import Array
+from .._bindings import Tensor, errors_rename
+from .._bindings.paddle import match_dtype
+from .._weights import PinnedWeight, Weight, to_array, to_tensor
+from ..balancing import count_load
+from ..config import FP8, MATRICES, PARAMETERS, ROUTER_PARAMETERS, SCALES, LayerConfig, dtype_name
+from ..ops import moe_experts, moe_route, moe_shared_expert, router_logits
+from . import quantization
 
 if TYPE_CHECKING:
-    from .distributed import ShardedMoE
+    from ..distributed import ShardedMoE
 
 
 class FusedMoE(paddle.nn.Layer):
@@ -254,7 +255,7 @@ class FusedMoE(paddle.nn.Layer):
 
 
 def _sharded_class() -> type[ShardedMoE]:
-    from .distributed import ShardedMoE  # a subclass, so it cannot be imported first
+    from ..distributed import ShardedMoE  # a subclass, so it cannot be imported first
 
     return ShardedMoE
 

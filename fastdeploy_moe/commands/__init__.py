@@ -1,0 +1,1 @@
+"""What `python -m fastdeploy_moe` can do."""

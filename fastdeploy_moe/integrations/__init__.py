@@ -1,0 +1,1 @@
+"""Runs the MoE layers of other libraries on these kernels."""
