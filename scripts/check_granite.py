@@ -23,6 +23,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))  # for a checkout that
 import fastdeploy_moe as moe
 from fastdeploy_moe import reference
 from fastdeploy_moe.checkpoints import Block
+from fastdeploy_moe.shares import Share
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = Path(__file__).parents[1] / "examples/text.txt"
@@ -66,7 +67,7 @@ def check_layers(model_id: str) -> list[bool]:
 
 def write_slice(model_id: str, index: int, file: Path) -> None:
     block = Block(model_id, index)
-    arrays = block.read("bfloat16", width=range(block.config.moe_intermediate_size // 4))
+    arrays = block.read("bfloat16", Share.of(block.config, rank=0, ranks=4, mode="tensor"))
     x = list(blocks_and_inputs(model_id))[index][1][0].numpy()
     arrays["x"] = x.astype("bfloat16")
     arrays["logits"] = x @ arrays.pop("gate_weight")

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from .._arrays import Array, aligned_empty
-from ..config import FP8_BLOCK, ROUTER_PARAMETERS
+from ..config import FP8, FP8_BLOCK, ROUTER_PARAMETERS
 from .families import Layout
 from .files import Checkpoint
 from .options import family_of, layer_config
@@ -20,6 +22,26 @@ _FP8 = "float8_e4m3fn"
 _SCALE_SUFFIX = "_scale_inv"
 # Copying this many rows at a time keeps a transposition in cache and a conversion small.
 _ROWS_AT_ONCE = 64
+
+Convert = Callable[[str, Array], Mapping[str, Array]]
+
+
+class Formats(NamedTuple):
+    """The `quant_method` in which a block's experts are stored."""
+
+    routed: str
+    shared: str
+
+
+class Part(Protocol):
+    """Some experts, a slice of their I, and a slice of the shared expert's I."""
+
+    @property
+    def experts(self) -> Sequence[int]: ...
+    @property
+    def width(self) -> range: ...
+    @property
+    def shared_width(self) -> range: ...
 
 
 @dataclass(frozen=True)
@@ -72,33 +94,36 @@ class Block:
             raise TypeError(f"layer must be an int, but is {layer!r}")
         self._checkpoint = Checkpoint(source, revision)
         self.config = layer_config(self._checkpoint.config)
-        self.is_fp8 = bool(self._checkpoint.config.get("quantization_config"))
         self._layout = self._find_layout(layer)
         self._prefix = self._layout.block.format(layer=layer)
         self._refuse_unknown_tensors()
 
-    def read(
-        self,
-        dtype: str,
-        experts: Sequence[int] | None = None,
-        width: range | None = None,
-        shared_width: range | None = None,
-    ) -> dict[str, Array]:
-        """The layer's parameters by name. FP8 matrices stay FP8, and come with their scales.
+    @property
+    def formats(self) -> Formats:
+        def stored(down: str) -> str:
+            scale = self._prefix + down.format(expert=0) + _SCALE_SUFFIX
+            return FP8 if scale in self._checkpoint.files else "none"
 
-        The ranges choose some experts, a slice of I and a slice of the shared expert's I; the
-        default is all. With an empty `shared_width` there is no shared expert. The router is whole.
+        return Formats(stored(self._layout.down), stored(self._layout.shared_down))
+
+    def read(
+        self, dtype: str, shard: Part | None = None, convert: Convert | None = None
+    ) -> dict[str, Array]:
+        """The layer's parameters by name, or one shard's part of them. The router is whole.
+
+        Quantised matrices stay so, and come with their scales. Each other expert's matrix goes
+        through `convert(name, matrix)` as [K,N] in `dtype`, on several threads, and the parameters
+        that this returns are stacked in its place.
         """
         config, layout = self.config, self._layout
-        experts = range(config.num_experts) if experts is None else experts
-        width = range(config.moe_intermediate_size) if width is None else width
-        if shared_width is None:
-            shared_width = range(config.shared_intermediate_size)
+        experts = shard.experts if shard else range(config.num_experts)
+        width = shard.width if shard else range(config.moe_intermediate_size)
+        shared_width = shard.shared_width if shard else range(config.shared_intermediate_size)
 
         arrays = self._read_vectors(dtype, experts, width)
         routed = self._pieces(layout.up_gate, layout.down, config.moe_intermediate_size, width)
         for name, pieces in routed.items():
-            arrays |= self._read_matrices(name, pieces, dtype, experts)
+            arrays |= self._read_matrices(name, pieces, dtype, experts, convert)
         if shared_width:
             shared = self._pieces(
                 layout.shared_up_gate,
@@ -107,7 +132,7 @@ class Block:
                 shared_width,
             )
             for name, pieces in shared.items():
-                arrays |= self._read_matrices(f"shared_{name}", pieces, dtype, [None])
+                arrays |= self._read_matrices(f"shared_{name}", pieces, dtype, [None], convert)
         return arrays
 
     def _find_layout(self, layer: int) -> Layout:
@@ -197,28 +222,44 @@ class Block:
         return matrix.T if self._layout.experts_are_in_out else matrix
 
     def _read_matrices(
-        self, parameter: str, pieces: list[_Piece], dtype: str, experts: Sequence[int | None]
+        self,
+        parameter: str,
+        pieces: list[_Piece],
+        dtype: str,
+        experts: Sequence[int | None],
+        convert: Convert | None,
     ) -> dict[str, Array]:
         outputs, inputs = sum(len(piece.rows) for piece in pieces), len(pieces[0].columns)
         is_fp8 = self._matrix(pieces[0].name, pieces[0].shape, (experts or [0])[0]).dtype == _FP8
-        if is_fp8:
-            stack = out_in = aligned_empty((len(experts), outputs, inputs), _FP8)
-        else:
-            stack = aligned_empty((len(experts), inputs, outputs), dtype)
-            out_in = stack.swapaxes(1, 2)
 
-        for index, expert in enumerate(_with_progress(experts, self._prefix + parameter)):
-            targets = np.split(out_in[index], len(pieces))
-            for piece, target in zip(pieces, targets, strict=True):
+        def read_one(expert: int | None) -> Mapping[str, Array]:
+            if is_fp8:
+                matrix = out_in = aligned_empty((outputs, inputs), _FP8)
+            else:
+                matrix = aligned_empty((inputs, outputs), dtype)
+                out_in = matrix.T
+            for piece, target in zip(pieces, np.split(out_in, len(pieces)), strict=True):
                 name = self._prefix + piece.name.format(expert=expert)
                 source = self._matrix(piece.name, piece.shape, expert)
                 source = source[_slice(piece.rows), _slice(piece.columns)]
                 for row in range(0, len(source), _ROWS_AT_ONCE):
                     rows = slice(row, row + _ROWS_AT_ONCE)
                     _copy(name, source[rows], target[rows])
-        if not is_fp8:
-            return {parameter: stack}
-        return {parameter: stack, f"{parameter}_scale": self._read_scales(pieces, experts)}
+            return convert(parameter, matrix) if convert and not is_fp8 else {parameter: matrix}
+
+        stacks: dict[str, Array] = {}
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            results = pool.map(read_one, experts)
+            for index, parts in enumerate(_with_progress(results, len(experts), parameter)):
+                stacks = stacks or {
+                    name: aligned_empty((len(experts), *part.shape), part.dtype)
+                    for name, part in parts.items()
+                }
+                for name, part in parts.items():
+                    stacks[name][index] = part
+        if is_fp8:
+            stacks[f"{parameter}_scale"] = self._read_scales(pieces, experts)
+        return stacks
 
     def _read_scales(self, pieces: list[_Piece], experts: Sequence[int | None]) -> Array:
         # Gate and up become one matrix, so the first must end where a block does.
@@ -239,7 +280,9 @@ class Block:
         return np.array([np.concatenate([scales(p, e) for p in pieces]) for e in experts])
 
 
-def _with_progress(experts: Sequence[int | None], label: str) -> Iterator[int | None]:
+def _with_progress(
+    results: Iterable[Mapping[str, Array]], total: int, label: str
+) -> Iterator[Mapping[str, Array]]:
     from huggingface_hub.utils.tqdm import tqdm  # which honours HF_HUB_DISABLE_PROGRESS_BARS
 
-    yield from tqdm(experts, desc=label, unit="expert", leave=False)
+    yield from tqdm(results, total=total, desc=label, unit="expert", leave=False)

@@ -17,7 +17,7 @@ from .._arrays import Array
 from .._bindings import Tensor
 from .._bindings.paddle_private import keep_failed_program
 from .._weights import PinnedWeight, to_array, to_tensor
-from ..config import FP8, ROUTER_PARAMETERS, LayerConfig, dtype_name
+from ..config import ROUTER_PARAMETERS, LayerConfig, dtype_name
 from ..layer import FusedMoE
 from ..layer.quantization import INTEGER_METHODS, check_method
 from ..ops import moe_expert_reduce
@@ -72,9 +72,9 @@ class ShardedMoE(FusedMoE):
         ranks = Ranks(group)
         with ranks.agreeing("load a layer") as report:
             block = checkpoints.Block(source, index, revision)
-            declared = FP8 if block.is_fp8 else "none"
+            declared = block.formats.routed
             share = Share.of(block.config, ranks.rank, ranks.count, mode, placement, declared)
-            arrays = block.read(dtype_name(dtype), share.experts, share.width, share.shared_width)
+            arrays = block.read(dtype_name(dtype), share)
             held = {name: arrays[name] for name in filter(share.holds, arrays)}
             layer = cast(ShardedMoE, cls._from_checkpoint(block.config, held))
             layer._join(ranks, share)

@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -156,7 +157,8 @@ def test_shares_of_the_width_add_up(family, tmp_path):
         )
 
     widths = range(13), range(13, block.config.moe_intermediate_size)
-    parts = [output(block.read("float32", range(2, 5), width), ids) for width in widths]
+    shards = [SimpleNamespace(experts=range(2, 5), width=w, shared_width=range(0)) for w in widths]
+    parts = [output(block.read("float32", shard), ids) for shard in shards]
     assert_rows_close(sum(parts), output(block.read("float32"), ids + 2), 1e-9)
 
 
