@@ -14,6 +14,7 @@ import safetensors.numpy
 from support.checks import assert_rows_close, assert_same_bits
 from support.layers import array, tensor
 from support.problems import BF16, FP8, FP16, FP32, floats, ints
+from support.stored import StoredItem, unpack
 from test_processes import free_port
 
 from fastdeploy_moe import FusedMoE
@@ -165,6 +166,17 @@ def test_copies_and_state_dicts(mode):
     for other in (restored, copy.deepcopy(sharded), pickle.loads(pickle.dumps(sharded))):
         assert_agree(other, layer, tokens(mode))
     assert_agree(sharded.astype("float32"), layer.astype("float32"), tokens(mode, dtype=FP32))
+
+
+@pytest.mark.skipif(RANKS != 2, reason="they were stored by two ranks")
+@each_mode
+def test_shards_stored_by_an_earlier_release(mode, tmp_path):
+    item = StoredItem(unpack(tmp_path) / f"{mode}_rank{RANK}")
+    item.assert_same_output(item.unpickled())
+    paddle.seed(0)
+    restored = item.random_layer().shard(mode=mode, placement=item.case["placement"])
+    assert restored.set_state_dict(item.state_dict()) == ([], [])
+    item.assert_same_output(restored)
 
 
 @each_mode
