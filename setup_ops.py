@@ -32,6 +32,7 @@ BUILD_FOLDER = ROOT / "build/ops"
 CXX = shlex.split(os.environ.get("CXX", "g++"))
 COMMON_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", f"-I{SOURCES}"]
 CXX_FLAGS = [*COMMON_FLAGS, "-fPIC", "-fvisibility=hidden", "-fopenmp", "-Wall", "-Wextra"]
+CXX_FLAGS += ["-Werror=switch"]  # a format that a switch forgets must not compile
 # Rounding must not depend on which copy of an inlined loop the compiler chose to fuse.
 CXX_FLAGS += ["-ffp-contract=off"]
 
@@ -48,7 +49,7 @@ ISA_FLAGS = {
 NVCC_FLAGS = [
     *COMMON_FLAGS,
     "--expt-relaxed-constexpr",
-    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    "-Xcompiler=-fPIC,-fvisibility=hidden,-Werror=switch",
 ]
 HOPPER_TARGETS = ["-gencode=arch=compute_90a,code=sm_90a"]
 # The PTX lets the driver compile for GPUs newer than Hopper.

@@ -22,7 +22,7 @@ void for_each_argument(Op& op, Visit&& visit) {
 
 template <class Argument>
 inline constexpr bool kIsTensor =
-    std::is_same_v<Argument, Tensor> || std::is_same_v<Argument, OptionalTensor>;
+    std::is_base_of_v<Tensor, Argument> || std::is_same_v<Argument, OptionalTensor>;
 
 inline void assign(OptionalTensor& argument, const char* name, const OptionalTensor& given) {
   argument = given;
@@ -41,7 +41,7 @@ Device common_device(Op& op) {
   for_each_argument(op, [&](auto& argument, size_t) {
     const Tensor* tensor = nullptr;
     using Argument = std::decay_t<decltype(argument)>;
-    if constexpr (std::is_same_v<Argument, Tensor>) tensor = &argument;
+    if constexpr (std::is_base_of_v<Tensor, Argument>) tensor = &argument;
     if constexpr (std::is_same_v<Argument, OptionalTensor>)
       tensor = argument ? &*argument : nullptr;
     if (tensor && !(tensor->device == first.device)) {

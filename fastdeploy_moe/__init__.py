@@ -4,6 +4,8 @@ from typing import Any
 
 from . import incubate
 from ._bindings import HAS_PADDLE
+from .activations import Activation
+from .experts import ExpertWeights
 from .ops import (
     fused_expert_moe,
     moe_align_block_size,
@@ -20,6 +22,8 @@ from .ops import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Activation",
+    "ExpertWeights",
     "fused_expert_moe",
     "incubate",
     "moe_align_block_size",

@@ -9,6 +9,8 @@ from __future__ import annotations
 from typing import Any
 
 from ._bindings import Tensor, errors_rename, run, untranslated
+from .activations import Activation
+from .experts import ExpertWeights, op_arguments
 
 
 @errors_rename(**{"the first argument": "x"})
@@ -51,59 +53,55 @@ def moe_experts(
     x: Tensor,
     topk_idx: Tensor,
     topk_weight: Tensor,
-    up_gate_proj_weight: Tensor,
-    down_proj_weight: Tensor,
+    up_gate_proj_weight: Tensor | ExpertWeights,
+    down_proj_weight: Tensor | None = None,
     *,
     up_gate_proj_bias: Tensor | None = None,
     down_proj_bias: Tensor | None = None,
     up_gate_proj_scale: Tensor | None = None,
     down_proj_scale: Tensor | None = None,
     quant_method: str = "none",
-    activation: str = "swiglu",
+    activation: Activation | str = "swiglu",
     expert_map: Tensor | None = None,
     shared_output: Tensor | None = None,
 ) -> Tensor:
     """Dispatch, FFN and reduce for a given routing, with no permuted copy of x."""
-    return run(
-        "moe_experts",
-        x,
-        topk_idx,
-        topk_weight,
+    experts = op_arguments(
         up_gate_proj_weight,
         down_proj_weight,
         up_gate_proj_bias,
         down_proj_bias,
         up_gate_proj_scale,
         down_proj_scale,
-        expert_map,
-        shared_output,
         quant_method,
         activation,
-    )[0]
+    )
+    return run("moe_experts_v2", x, topk_idx, topk_weight, expert_map, shared_output, *experts)[0]
 
 
 @untranslated
 def moe_shared_expert(
     x: Tensor,
-    up_gate_proj_weight: Tensor,
-    down_proj_weight: Tensor,
+    up_gate_proj_weight: Tensor | ExpertWeights,
+    down_proj_weight: Tensor | None = None,
     *,
     up_gate_proj_scale: Tensor | None = None,
     down_proj_scale: Tensor | None = None,
     quant_method: str = "none",
-    activation: str = "swiglu",
+    activation: Activation | str = "swiglu",
 ) -> Tensor:
     """Applies one expert, whose weights have E = 1, to every token."""
-    return run(
-        "moe_shared_expert",
-        x,
+    experts = op_arguments(
         up_gate_proj_weight,
         down_proj_weight,
+        None,
+        None,
         up_gate_proj_scale,
         down_proj_scale,
         quant_method,
         activation,
-    )[0]
+    )
+    return run("moe_shared_expert_v2", x, *experts)[0]
 
 
 def moe_expert_dispatch(
@@ -139,8 +137,8 @@ def moe_expert_dispatch(
 def moe_expert_ffn(
     permute_input: Tensor,
     tokens_expert_prefix_sum: Tensor,
-    up_gate_proj_weight: Tensor,
-    down_proj_weight: Tensor,
+    up_gate_proj_weight: Tensor | ExpertWeights,
+    down_proj_weight: Tensor | None = None,
     up_gate_proj_bias: Tensor | None = None,
     up_gate_proj_scale: Tensor | None = None,
     down_proj_scale: Tensor | None = None,
@@ -150,25 +148,30 @@ def moe_expert_ffn(
     used_in_ep_low_latency: bool = False,
     estimate_total_token_nums: int = -1,
     hadamard_block_size: int = 128,
-    activation: str = "swiglu",
+    activation: Activation | str = "swiglu",
 ) -> Tensor:
     """Applies to each row its expert's two matrices, with the activation between them.
 
     down_proj_in_scale, expert_idx_per_token and hadamard_block_size serve only w4a8 and w4afp8
-    weights, which are refused. estimate_total_token_nums is a hint that the kernels do not need.
+    weights, which are refused. estimate_total_token_nums only tunes the low-latency layout.
     """
-    return run(
-        "moe_expert_ffn",
-        permute_input,
-        tokens_expert_prefix_sum,
+    experts = op_arguments(
         up_gate_proj_weight,
         down_proj_weight,
         up_gate_proj_bias,
+        None,
         up_gate_proj_scale,
         down_proj_scale,
         quant_method,
         activation,
+    )
+    return run(
+        "moe_expert_ffn_v2",
+        permute_input,
+        tokens_expert_prefix_sum,
+        *experts,
         used_in_ep_low_latency,
+        estimate_total_token_nums,
     )[0]
 
 

@@ -33,16 +33,24 @@ void expect_dtype(const OptionalTensor& tensor, std::initializer_list<DType> all
 void expect_activation_dtype(const Tensor& tensor);
 void expect_index_dtype(const Tensor& tensor);
 
-template <class Mode>
-Mode parse_mode(const char* name, const std::string& text,
-                std::initializer_list<std::pair<std::string_view, Mode>> modes) {
-  for (const auto& [spelling, mode] : modes) {
-    if (spelling == text) return mode;
+// The i for which name_at(i) is `text`. name_at gives null past the last.
+template <class NameAt>
+int index_of_name(const char* argument, std::string_view text, NameAt name_at) {
+  for (int i = 0; name_at(i); ++i) {
+    if (name_at(i) == text) return i;
   }
   std::ostringstream known;
-  for (const auto& mode : modes)
-    known << (&mode == modes.begin() ? "'" : ", '") << mode.first << "'";
-  fail(name, " must be one of ", known.str(), ", but is '", text, "'");
+  for (int i = 0; name_at(i); ++i) known << (i ? ", '" : "'") << name_at(i) << "'";
+  fail(argument, " must be one of ", known.str(), ", but is '", text, "'");
+}
+
+template <class Mode>
+Mode parse_mode(const char* argument, std::string_view text,
+                std::initializer_list<std::pair<const char*, Mode>> modes) {
+  const auto name_at = [&](size_t i) {
+    return i < modes.size() ? modes.begin()[i].first : nullptr;
+  };
+  return modes.begin()[index_of_name(argument, text, name_at)].second;
 }
 
 }  // namespace moe

@@ -28,14 +28,16 @@ FfnTask Ffn::task(const Outputs<1>& outputs) const {
           used_in_ep_low_latency ? RowLayout::kPadded : RowLayout::kPrefixSums,
           tokens_expert_prefix_sum,
           permute_input.data,
-          outputs[0].data};
+          outputs[0].data,
+          estimate_total_token_nums};
 }
 
 Shapes<1> SharedExpert::output_shapes() const {
   expect_token_rows(x, "H");
   expect_row_count(x.name, x.shape.rows());
   const int64_t experts = weights.check_shapes(x);
-  require(agree(experts, 1), weights.up_gate.name, " must hold one expert, but holds ", experts);
+  require(agree(experts, 1), weights.up_gate.weight.name, " must hold one expert, but holds ",
+          experts);
   return {x.shape};
 }
 

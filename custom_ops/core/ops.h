@@ -9,19 +9,24 @@
 #include <string>
 #include <tuple>
 
+#include "core/expert_arguments.h"
 #include "core/tasks.h"
-#include "core/weight_arguments.h"
 
 namespace moe::ops {
 
-template <size_t N>
-using Names = std::array<const char*, N>;
 template <size_t N>
 using Shapes = std::array<Shape, N>;
 template <size_t N>
 using DTypes = std::array<DType, N>;
 template <size_t N>
 using Outputs = std::array<Tensor, N>;
+
+template <size_t N, size_t M>
+constexpr Names<N + M> join(const Names<N>& first, const Names<M>& second) {
+  Names<N + M> both{};
+  for (size_t i = 0; i < N + M; ++i) both[i] = i < N ? first[i] : second[i - N];
+  return both;
+}
 
 struct RouterLogits {
   static constexpr const char* kName = "moe_router_logits";
@@ -137,13 +142,15 @@ struct Ffn {
 
   Tensor permute_input;
   Tensor tokens_expert_prefix_sum;
-  WeightArguments weights;
+  ExpertArguments weights;
   bool used_in_ep_low_latency;
+  int64_t estimate_total_token_nums = -1;
 
   auto arguments() {
-    return std::tie(permute_input, tokens_expert_prefix_sum, weights.up_gate, weights.down,
-                    weights.up_gate_bias, weights.up_gate_scale, weights.down_scale,
-                    weights.quant_method, weights.activation, used_in_ep_low_latency);
+    return std::tie(permute_input, tokens_expert_prefix_sum, weights.up_gate.weight,
+                    weights.down.weight, weights.up_gate.bias, weights.up_gate.scale,
+                    weights.down.scale, weights.quant_method, weights.activation,
+                    used_in_ep_low_latency);
   }
   Shapes<1> output_shapes() const;
   DTypes<1> output_dtypes() const;
@@ -158,11 +165,11 @@ struct SharedExpert {
   static constexpr Names<2> kOptions = {"quant_method", "activation"};
 
   Tensor x;
-  WeightArguments weights;
+  ExpertArguments weights;
 
   auto arguments() {
-    return std::tie(x, weights.up_gate, weights.down, weights.up_gate_scale, weights.down_scale,
-                    weights.quant_method, weights.activation);
+    return std::tie(x, weights.up_gate.weight, weights.down.weight, weights.up_gate.scale,
+                    weights.down.scale, weights.quant_method, weights.activation);
   }
   Shapes<1> output_shapes() const;
   DTypes<1> output_dtypes() const;
@@ -210,14 +217,15 @@ struct Experts {
   Tensor x;
   Tensor topk_idx;
   Tensor topk_weight;
-  WeightArguments weights;
+  ExpertArguments weights;
   OptionalTensor expert_map;
   OptionalTensor shared_output;  // like x: added before the one rounding
 
   auto arguments() {
-    return std::tie(x, topk_idx, topk_weight, weights.up_gate, weights.down, weights.up_gate_bias,
-                    weights.down_bias, weights.up_gate_scale, weights.down_scale, expert_map,
-                    shared_output, weights.quant_method, weights.activation);
+    return std::tie(x, topk_idx, topk_weight, weights.up_gate.weight, weights.down.weight,
+                    weights.up_gate.bias, weights.down.bias, weights.up_gate.scale,
+                    weights.down.scale, expert_map, shared_output, weights.quant_method,
+                    weights.activation);
   }
   Shapes<1> output_shapes() const;
   DTypes<1> output_dtypes() const;
@@ -239,7 +247,44 @@ struct AlignBlockSize {
   AlignTask task(const Outputs<3>& outputs) const;
 };
 
+// The second versions take all of ExpertArguments, which has room for any format and activation.
+// The first ones remain for the graphs that were exported with them.
+
+struct FfnV2 : Ffn {
+  static constexpr const char* kName = "moe_expert_ffn_v2";
+  static constexpr auto kInputs =
+      join(Names<2>{"permute_input", "tokens_expert_prefix_sum"}, ExpertArguments::kInputs);
+  static constexpr auto kOptions = join(
+      ExpertArguments::kOptions, Names<2>{"used_in_ep_low_latency", "estimate_total_token_nums"});
+
+  auto arguments() {
+    return std::tuple_cat(std::tie(permute_input, tokens_expert_prefix_sum), weights.arguments(),
+                          std::tie(used_in_ep_low_latency, estimate_total_token_nums));
+  }
+};
+
+struct SharedExpertV2 : SharedExpert {
+  static constexpr const char* kName = "moe_shared_expert_v2";
+  static constexpr auto kInputs = join(Names<1>{"x"}, ExpertArguments::kInputs);
+  static constexpr auto kOptions = ExpertArguments::kOptions;
+
+  auto arguments() { return std::tuple_cat(std::tie(x), weights.arguments()); }
+};
+
+struct ExpertsV2 : Experts {
+  static constexpr const char* kName = "moe_experts_v2";
+  static constexpr auto kInputs =
+      join(Names<5>{"x", "topk_idx", "topk_weight", "expert_map", "shared_output"},
+           ExpertArguments::kInputs);
+  static constexpr auto kOptions = ExpertArguments::kOptions;
+
+  auto arguments() {
+    return std::tuple_cat(std::tie(x, topk_idx, topk_weight, expert_map, shared_output),
+                          weights.arguments());
+  }
+};
+
 using All = std::tuple<RouterLogits, Route, TopkSelect, NoauxTc, Dispatch, Ffn, SharedExpert,
-                       Reduce, Experts, AlignBlockSize>;
+                       Reduce, Experts, AlignBlockSize, FfnV2, SharedExpertV2, ExpertsV2>;
 
 }  // namespace moe::ops

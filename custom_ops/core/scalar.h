@@ -7,8 +7,10 @@
 
 #ifdef __CUDACC__
 #define MOE_INLINE __host__ __device__ __forceinline__
+#define MOE_KERNEL_INLINE __device__ __forceinline__
 #else
 #define MOE_INLINE inline __attribute__((always_inline))
+#define MOE_KERNEL_INLINE MOE_INLINE
 #endif
 
 namespace moe {
@@ -23,8 +25,6 @@ MOE_INLINE constexpr auto round_up(A a, B multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
-inline constexpr float kSwigluOaiLimit = 7.0f;
-inline constexpr float kSwigluOaiSlope = 1.702f;
 inline constexpr float kInt8Max = 127.0f;
 inline constexpr float kFloat8Max = 448.0f;
 inline constexpr int kFloat8Block = 128;

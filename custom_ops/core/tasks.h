@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/activations.h"
+#include "core/formats.h"
 #include "core/scalar.h"
 #include "core/tensor.h"
 
@@ -86,24 +88,15 @@ struct DispatchTask {
   int32_t* expert_of_row = nullptr;  // out [R]
 };
 
-enum class Activation { kSwiglu, kSwigluOai };
-
-enum class WeightFormat {
-  kPlain,  // [E,K,N] in the activations' dtype
-  kInt8,   // as paddle.nn.quant.weight_quantize writes them; K is a multiple of 64
-  kInt4,
-  kFloat8,  // [E,N,K] with float32 scales [E,ceil(N/128),ceil(K/128)]
-};
-
 // One matrix per expert, for out[n] = sum over k of in[k] * W[k,n], plus bias[n].
 struct Projection {
   int64_t inputs = 0;   // K
   int64_t outputs = 0;  // N
   const void* weight = nullptr;
-  const void* bias = nullptr;  // [E,N], optional
-  // For the integer formats, [E,ceil(K/group_size),N] in the activations' dtype.
-  const void* scale = nullptr;
-  int64_t group_size = 0;  // integer formats: 64, 128, or K for one scale per channel
+  const void* bias = nullptr;   // [E,N], optional
+  const void* scale = nullptr;  // as the format's ScaleLayout says
+  int64_t group_size = 0;       // with ScaleLayout::kGroups; K for one scale a column
+  WeightLayout layout = WeightLayout::kKN;
 };
 
 struct RouterTask {
@@ -116,10 +109,10 @@ struct RouterTask {
 
 struct ExpertWeights {
   int experts = 0;
-  DType dtype{};  // of activations, biases and plain weights
+  DType dtype{};  // of activations, biases and dense weights
   WeightFormat format{};
   Activation activation{};
-  Projection up_gate;  // H -> 2I
+  Projection up_gate;  // H -> 2I, or I if ungated
   Projection down;     // I -> H
 
   int64_t hidden() const { return up_gate.inputs; }
@@ -140,6 +133,7 @@ struct FfnTask {
   Indices counts;               // [E], as `layout` says
   const void* input = nullptr;  // [rows,H]
   void* output = nullptr;       // out [rows,H]
+  int64_t expected_rows = -1;   // with kPadded, a guess at how many are used; negative if none
 };
 
 // A slot with a negative id or row is left out of both sums. A row past `rows`, or with a bias an

@@ -1,4 +1,4 @@
-// Tensors as the core sees them: contiguous views that own nothing.
+// Tensors as the core sees them: views that own nothing.
 #pragma once
 
 #include <algorithm>
@@ -95,6 +95,15 @@ inline std::ostream& operator<<(std::ostream& out, const Device& device) {
   return out << (device.kind == Device::kCpu ? "the CPU" : "an unsupported device");
 }
 
+template <size_t N>
+using Names = std::array<const char*, N>;
+
+enum class Order {
+  kContiguous,
+  kTransposed,  // contiguous once the last two axes are swapped
+  kOther,
+};
+
 // Shape inference fills only `name` and `shape`, dtype inference only `name` and `dtype`.
 struct Tensor {
   const char* name = "";
@@ -102,11 +111,18 @@ struct Tensor {
   DType dtype = DType::kOther;
   Device device;
   void* data = nullptr;
+  Order order = Order::kContiguous;
 
   template <class T>
   T* as() const {
     return static_cast<T*>(data);
   }
+};
+
+// An argument that is too large to copy on each call. A binding makes all others contiguous, but
+// passes these on as they lie, with their `order`.
+struct Matrices : Tensor {
+  using Tensor::operator=;
 };
 
 using OptionalTensor = std::optional<Tensor>;

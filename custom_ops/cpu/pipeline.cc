@@ -79,8 +79,8 @@ class Runner {
       }
     }
     // The gate's and the up's columns lie in two halves, or else they alternate.
-    const int halves = !strip.is_down && weights_.activation == Activation::kSwiglu ? 2 : 1;
-    const int spread = strip.is_down ? 1 : 2 / halves;
+    const int halves = !strip.is_down && weights_.activation.layout == GateLayout::kHalves ? 2 : 1;
+    const int spread = strip.is_down ? 1 : weights_.activation.columns_per_feature() / halves;
     return {weights_,
             strip.is_down ? weights_.down : weights_.up_gate,
             strip.block.expert,
@@ -123,6 +123,9 @@ class Runner {
 
 void run(const Pipeline& pipeline, Workspace& workspace) {
   const ExpertWeights& weights = pipeline.weights;
+  require(weights.format != WeightFormat::kDense || (weights.up_gate.layout == WeightLayout::kKN &&
+                                                     weights.down.layout == WeightLayout::kKN),
+          "layout 'nk' has no CPU kernel");
   const std::vector<RowSpan> blocks = cut_into_blocks(pipeline.spans);
   int64_t rows = 0, block_rows = 0;
   for (const RowSpan& block : blocks) {

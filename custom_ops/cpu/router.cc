@@ -11,7 +11,7 @@ void run(const RouterTask& task, Workspace& workspace) {
   constexpr int64_t kBlockRows = 48, kStripColumns = 8 * kColumnUnit;
   const Kernels& kernels = current_kernels();
   const Projection& gate = task.gate;
-  const ExpertWeights weights{1, DType::kFloat32, WeightFormat::kPlain, {}, gate, gate};
+  const ExpertWeights weights{1, DType::kFloat32, WeightFormat::kDense, {}, gate, gate};
 
   const int64_t most_rows = std::min(task.tokens, kBlockRows);
   const int64_t blocks = ceil_div(task.tokens, kBlockRows),

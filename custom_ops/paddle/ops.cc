@@ -53,3 +53,12 @@ MOE_REGISTER(moe_align_block_size, AlignBlockSize)
 
 MOE_REGISTER(moe_router_logits, RouterLogits).Outputs({"logits"});
 MOE_REFUSE_GRADIENT(moe_router_logits, RouterLogits);
+
+MOE_REGISTER(moe_expert_ffn_v2, FfnV2).Outputs({"ffn_out"});
+MOE_REFUSE_GRADIENT(moe_expert_ffn_v2, FfnV2);
+
+MOE_REGISTER(moe_shared_expert_v2, SharedExpertV2).Outputs({"output"});
+MOE_REFUSE_GRADIENT(moe_shared_expert_v2, SharedExpertV2);
+
+MOE_REGISTER(moe_experts_v2, ExpertsV2).Outputs({"output"});
+MOE_REFUSE_GRADIENT(moe_experts_v2, ExpertsV2);

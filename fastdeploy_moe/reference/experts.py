@@ -5,56 +5,49 @@ from typing import Any
 
 import numpy as np
 
+from ..experts import ExpertWeights
+from .activations import activate
 from .arrays import Array, as_rows, real_rows
 from .formats import dequantize
-from .routing import SUM_EPSILON, moe_route, sigmoid
-
-
-def swiglu(hidden: Array) -> Array:
-    gate, up = np.split(hidden, 2, axis=1)
-    return gate * sigmoid(gate) * up
-
-
-def swigluoai(hidden: Array) -> Array:
-    gate, up = np.minimum(hidden[:, 0::2], 7), np.clip(hidden[:, 1::2], -7, 7)
-    return (up + 1) * gate * sigmoid(1.702 * gate)
-
-
-ACTIVATIONS = {"swiglu": swiglu, "swigluoai": swigluoai}
+from .routing import SUM_EPSILON, moe_route
 
 
 @dataclass
 class Projection:
-    weight: Array
-    bias: Array | None
-    scale: Array | None
-    quant_method: str
+    experts: ExpertWeights
+    name: str
 
     def __call__(self, rows: Array, expert: int) -> Array:
-        one = slice(expert, expert + 1)
-        scale = None if self.scale is None else self.scale[one]
-        result = real_rows(rows) @ dequantize(self.weight[one], scale, self.quant_method)[0]
-        return result if self.bias is None else result + real_rows(self.bias[one])
+        weight, bias, scale = (
+            None if tensor is None else tensor[expert : expert + 1]
+            for tensor in (
+                getattr(self.experts, f"{self.name}_{part}") for part in ("weight", "bias", "scale")
+            )
+        )
+        assert weight is not None
+        if scale is None and self.experts.layout == "nk":
+            weight = weight.swapaxes(1, 2)
+        result = real_rows(rows) @ dequantize(weight, scale, self.experts.quant_method)[0]
+        return result if bias is None else result + real_rows(bias)
 
 
 def moe_experts(
     x: Array,
     topk_idx: Array,
     topk_weight: Array,
-    up_gate_proj_weight: Array,
-    down_proj_weight: Array,
+    up_gate_proj_weight: Array | ExpertWeights,
+    down_proj_weight: Array | None = None,
     *,
-    up_gate_proj_bias: Array | None = None,
-    down_proj_bias: Array | None = None,
-    up_gate_proj_scale: Array | None = None,
-    down_proj_scale: Array | None = None,
-    quant_method: str = "none",
-    activation: str = "swiglu",
     expert_map: Array | None = None,
     shared_output: Array | None = None,
+    **fields: Any,
 ) -> Array:
-    up_gate = Projection(up_gate_proj_weight, up_gate_proj_bias, up_gate_proj_scale, quant_method)
-    down = Projection(down_proj_weight, down_proj_bias, down_proj_scale, quant_method)
+    """`fields` are those of `ExpertWeights`."""
+    if isinstance(up_gate_proj_weight, ExpertWeights):
+        experts = up_gate_proj_weight
+    else:
+        experts = ExpertWeights(up_gate_proj_weight, down_proj_weight, **fields)
+    up_gate, down = Projection(experts, "up_gate_proj"), Projection(experts, "down_proj")
     rows, ids, weights = as_rows(x), as_rows(topk_idx), real_rows(topk_weight)
     if expert_map is not None:
         ids = np.where(ids < 0, -1, expert_map[np.maximum(ids, 0)])
@@ -64,29 +57,25 @@ def moe_experts(
         tokens = chosen.any(axis=1)
         # A token may name one expert in several slots.
         weight = np.where(chosen, weights, 0)[tokens].sum(axis=1, keepdims=True)
-        output[tokens] += weight * down(
-            ACTIVATIONS[activation](up_gate(rows[tokens], expert)), expert
-        )
+        activated = activate(up_gate(rows[tokens], expert), experts.activation)
+        output[tokens] += weight * down(activated, expert)
     return output.reshape(x.shape)
 
 
-def _one_expert_a_row(
-    x: Array, experts: Array, up_gate: Array, down: Array, **options: Any
-) -> Array:
+def _one_expert_a_row(x: Array, experts: Array, *weights: Any, **fields: Any) -> Array:
     ids = experts.reshape(-1, 1)
-    return moe_experts(x, ids, np.ones(ids.shape), up_gate, down, **options)
+    return moe_experts(x, ids, np.ones(ids.shape), *weights, **fields)
 
 
 def moe_expert_ffn(
     permute_input: Array,
     tokens_expert_prefix_sum: Array,
-    up_gate_proj_weight: Array,
-    down_proj_weight: Array,
-    *,
+    *weights: Any,
     used_in_ep_low_latency: bool = False,
-    **options: Any,
+    estimate_total_token_nums: int = -1,
+    **fields: Any,
 ) -> Array:
-    """`options` are those of `moe_experts`. Rows that belong to no expert are zero."""
+    """The weights are as in `moe_experts`. Rows that belong to no expert are zero."""
     counts = tokens_expert_prefix_sum
     if used_in_ep_low_latency:
         used = np.arange(permute_input.shape[1]) < counts[:, None]
@@ -94,17 +83,12 @@ def moe_expert_ffn(
     else:
         rows = np.arange(len(as_rows(permute_input)))
         experts = np.where(rows < counts[-1], np.searchsorted(counts, rows, side="right"), -1)
-    return _one_expert_a_row(
-        permute_input, experts, up_gate_proj_weight, down_proj_weight, **options
-    )
+    return _one_expert_a_row(permute_input, experts, *weights, **fields)
 
 
-def moe_shared_expert(
-    x: Array, up_gate_proj_weight: Array, down_proj_weight: Array, **options: Any
-) -> Array:
-    """`options` are those of `moe_experts`."""
-    experts = np.zeros(x.shape[:-1], np.int32)
-    return _one_expert_a_row(x, experts, up_gate_proj_weight, down_proj_weight, **options)
+def moe_shared_expert(x: Array, *weights: Any, **fields: Any) -> Array:
+    """The weights are as in `moe_experts`."""
+    return _one_expert_a_row(x, np.zeros(x.shape[:-1], np.int32), *weights, **fields)
 
 
 def moe_expert_reduce(

@@ -86,12 +86,12 @@ struct Layer {
   DType dtype;
   int experts;
   int hidden;
-  WeightArguments weights;
+  ExpertArguments weights;
 };
 
 inline Layer layer(Draw& draw, int experts) {
   const DType dtype = draw.float_dtype();
-  WeightArguments weights;
+  ExpertArguments weights;
   weights.activation = draw.one_of({"swiglu", "swigluoai"});
   weights.quant_method =
       draw.one_of({"none", "none", "weight_only_int8", "weight_only_int4", "block_wise_fp8"});
@@ -102,7 +102,7 @@ inline Layer layer(Draw& draw, int experts) {
 
   const auto fill = [&](Tensor& matrix, OptionalTensor& scale, int inputs, int outputs) {
     const float limit = 2 / std::sqrt(inputs);
-    if (format == WeightFormat::kPlain) {
+    if (format == WeightFormat::kDense) {
       matrix = draw.floats({experts, inputs, outputs}, dtype, -limit, limit);
     } else if (integers) {
       const bool nibbles = format == WeightFormat::kInt4;
@@ -116,10 +116,10 @@ inline Layer layer(Draw& draw, int experts) {
                       DType::kFloat32, limit / 400, limit / 100);
     }
   };
-  fill(weights.up_gate, weights.up_gate_scale, hidden, 2 * width);
-  fill(weights.down, weights.down_scale, width, hidden);
-  weights.up_gate_bias = draw.maybe_floats({experts, 2 * width}, dtype, -1, 1);
-  weights.down_bias = draw.maybe_floats({experts, hidden}, dtype, -0.1f, 0.1f);
+  fill(weights.up_gate.weight, weights.up_gate.scale, hidden, 2 * width);
+  fill(weights.down.weight, weights.down.scale, width, hidden);
+  weights.up_gate.bias = draw.maybe_floats({experts, 2 * width}, dtype, -1, 1);
+  weights.down.bias = draw.maybe_floats({experts, hidden}, dtype, -0.1f, 0.1f);
   return {dtype, experts, hidden, weights};
 }
 

@@ -35,8 +35,8 @@ float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 float weight_at(const ExpertWeights& w, const Projection& p, int64_t e, int64_t k, int64_t n) {
   const int64_t K = p.inputs, N = p.outputs;
   const auto* bytes = static_cast<const uint8_t*>(p.weight);
-  if (w.format == WeightFormat::kPlain) return load(p.weight, w.dtype, (e * K + k) * N + n);
-  if (w.format == WeightFormat::kFloat8) {
+  if (w.format == WeightFormat::kDense) return load(p.weight, w.dtype, (e * K + k) * N + n);
+  if (w.format == WeightFormat::kBlockFp8) {
     return float8_value(bytes[(e * N + n) * K + k]) *
            static_cast<const float*>(
                p.scale)[(e * ceil_div(N, 128) + n / 128) * ceil_div(K, 128) + k / 128];
@@ -69,12 +69,12 @@ std::vector<float> apply_expert(const ExpertWeights& w, int e, const void* input
   for (int64_t i = 0; i < w.hidden(); ++i) x[i] = load(input, w.dtype, row * w.hidden() + i);
   const std::vector<float> h = project(w, w.up_gate, e, x);
   for (int64_t i = 0; i < w.width(); ++i) {
-    if (w.activation == Activation::kSwiglu) {
+    if (w.activation.layout == GateLayout::kHalves) {
       a[i] = h[i] * sigmoid(h[i]) * h[w.width() + i];
     } else {
-      const float gate = std::min(h[2 * i], kSwigluOaiLimit);
-      const float up = std::clamp(h[2 * i + 1], -kSwigluOaiLimit, kSwigluOaiLimit);
-      a[i] = (up + 1) * gate * sigmoid(kSwigluOaiSlope * gate);
+      const float gate = std::min(h[2 * i], 7.0f);
+      const float up = std::clamp(h[2 * i + 1], -7.0f, 7.0f);
+      a[i] = (up + 1) * gate * sigmoid(1.702f * gate);
     }
   }
   return project(w, w.down, e, a);

@@ -7,35 +7,43 @@
 namespace moe::cpu {
 namespace {
 
-MOE_INLINE Floats swiglu(Floats gate, Floats up) { return gate * sigmoid(gate) * up; }
-
-MOE_INLINE Floats swiglu_oai(Floats gate, Floats up) {
-  gate = min(gate, splat(kSwigluOaiLimit));
-  return (clip(up, kSwigluOaiLimit) + 1) * gate * sigmoid(kSwigluOaiSlope * gate);
-}
+struct ActivationMath {
+  MOE_INLINE static Floats times_sigmoid(Floats x, Floats z) { return x * sigmoid(z); }
+};
 
 // Here and below, the product is a copy that no store can alias.
-template <class T>
+template <class T, class Formula>
 void activate_rows(const Product product) {
+  const Activation activation = product.weights.activation;
   for (int row = 0; row < product.rows; ++row) {
     T* result = static_cast<T*>(product.results[row]);
     const auto sums = [&](int half, int column)
                           MOE_INLINE_LAMBDA { return load(product.sums_at(row, half, column)); };
-    if (product.weights.activation == Activation::kSwiglu) {
+    const auto apply = [&](auto... operands) MOE_INLINE_LAMBDA {
+      return Formula::template apply<ActivationMath>(operands..., activation.parameters);
+    };
+    if constexpr (!kIsGated<Formula>) {
       for_each_vector(product.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
-        store(result + i, swiglu(sums(0, i), sums(1, i)), lanes);
+        store(result + i, apply(sums(0, i)), lanes);
+      });
+    } else if (activation.layout == GateLayout::kHalves) {
+      for_each_vector(product.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
+        store(result + i, apply(sums(0, i), sums(1, i)), lanes);
       });
     } else {
       for_each_vector(product.columns / 2, [&](int i, int lanes) MOE_INLINE_LAMBDA {
         const Floats low = sums(0, 2 * i), high = sums(0, 2 * i + kLanes);
-        store(result + i, swiglu_oai(even_lanes(low, high), odd_lanes(low, high)), lanes);
+        store(result + i, apply(even_lanes(low, high), odd_lanes(low, high)), lanes);
       });
     }
   }
 }
 
 void activate(const Product& product) {
-  with_type(product.weights.dtype, [&](auto type) { activate_rows<decltype(type)>(product); });
+  with_type(product.weights.dtype, [&](auto type) {
+    with_formula(product.weights.activation,
+                 [&](auto formula) { activate_rows<decltype(type), decltype(formula)>(product); });
+  });
 }
 
 template <class From, class To>

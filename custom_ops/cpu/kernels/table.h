@@ -15,13 +15,13 @@ void with_product(const ExpertWeights& weights, Body body) {
   with_type(weights.dtype, [&](auto type) {
     using Math = MathFor<decltype(type)>;
     switch (weights.format) {
-      case WeightFormat::kPlain:
+      case WeightFormat::kDense:
         return body(type, PlainProduct<decltype(type)>{});
       case WeightFormat::kInt8:
         return body(type, QuantizedProduct<Math, Integers<8>>{});
       case WeightFormat::kInt4:
         return body(type, QuantizedProduct<Math, Integers<4>>{});
-      case WeightFormat::kFloat8:
+      case WeightFormat::kBlockFp8:
         return body(type, QuantizedProduct<Math, Float8Blocks>{});
     }
   });

@@ -53,7 +53,7 @@ Kernels kernels_for(const ExpertWeights& weights, Workload workload, bool hopper
       return quantized_kernels<Integer<T, 8>>(workload, hopper);
     case WeightFormat::kInt4:
       return quantized_kernels<Integer<T, 4>>(workload, hopper);
-    case WeightFormat::kFloat8:
+    case WeightFormat::kBlockFp8:
       if (!aligned(1)) return portable_kernels<Float8Unaligned<T>>();
       if (const auto residuals = choose_float8_residuals(weights, workload); hopper && residuals) {
         return {hopper::Ffn<Float8Direct<T>>::tile_rows, hopper::Ffn<Float8Direct<T>>::launch,

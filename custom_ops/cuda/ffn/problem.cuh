@@ -65,7 +65,7 @@ struct Rows {
 enum class Epilogue { kSwiglu, kSwigluOai, kLinear };
 
 inline int bits_of(WeightFormat format) {
-  return format == WeightFormat::kPlain ? 16 : format == WeightFormat::kInt4 ? 4 : 8;
+  return format == WeightFormat::kDense ? 16 : format == WeightFormat::kInt4 ? 4 : 8;
 }
 
 inline Epilogue epilogue_of(Activation activation) {

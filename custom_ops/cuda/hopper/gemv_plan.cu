@@ -78,7 +78,7 @@ std::optional<Plan> plan(const Gpu& gpu, const Kernels& kernels, const ExpertWei
   const int64_t units = top_k * ceil_div(weights.width(), kStripColumns);
   const int64_t alone = ceil_div(units, blocks / tokens);
   if (alone > kMostUnits) return {};
-  const bool expands = weights.format != WeightFormat::kPlain;
+  const bool expands = weights.format != WeightFormat::kDense;
   const int64_t paired = ceil_div(units, std::max<int64_t>(blocks / tokens / 2, 1));
   const bool pairs_up =
       expands && alone > 1 && 2 * tokens <= blocks && paired < 2 * alone && paired <= kMostUnits;

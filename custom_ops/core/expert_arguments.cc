@@ -1,0 +1,214 @@
+#include "core/expert_arguments.h"
+
+#include "core/checks.h"
+#include "core/options.h"
+
+namespace moe {
+namespace {
+
+Activation parse_activation(const std::string& name, Options& options) {
+  static constexpr auto kInfos =
+      std::apply([](auto... formula) { return std::array{formula.kInfo...}; }, formulas::All{});
+  const int formula = index_of_name(
+      "activation", name, [](size_t i) { return i < kInfos.size() ? kInfos[i].name : nullptr; });
+  const ActivationInfo& info = kInfos[formula];
+  Activation activation{formula, info.layout, {}};
+  if (const auto layout =
+          info.layout == GateLayout::kUngated ? std::nullopt : options.take("gate_layout")) {
+    activation.layout = parse_mode<GateLayout>(
+        "gate_layout", *layout,
+        {{"halves", GateLayout::kHalves}, {"interleaved", GateLayout::kInterleaved}});
+  }
+  for (int i = 0; i < kMaxActivationParameters && info.parameters[i].name; ++i) {
+    const auto [key, fallback] = info.parameters[i];
+    activation.parameters[i] = options.take_positive(key, fallback);
+  }
+  return activation;
+}
+
+// What the three strings say.
+struct Settings {
+  WeightFormat format;
+  FormatInfo info;
+  WeightLayout layout;  // of the weights' shapes
+  Activation activation;
+
+  explicit Settings(const ExpertArguments& arguments)
+      : format(parse_weight_format("quant_method", arguments.quant_method)),
+        info(describe(format)),
+        layout(info.layout.value_or(WeightLayout::kKN)) {
+    Options options(arguments.options);
+    activation = parse_activation(arguments.activation, options);
+    if (const auto text = options.take("weight_layout")) {
+      layout = parse_mode<WeightLayout>("layout", *text,
+                                        {{"kn", WeightLayout::kKN}, {"nk", WeightLayout::kNK}});
+      require(layout == info.layout.value_or(layout), "layout '", *text,
+              "' does not exist for quant_method '", info.name, "'");
+    }
+    options.expect_all_taken();
+  }
+
+  int input_axis() const { return layout == WeightLayout::kKN ? 1 : 2; }
+  int64_t inputs_of(const Tensor& weight) const { return weight.shape[input_axis()]; }
+  int64_t outputs_of(const Tensor& weight) const {
+    return product(weight.shape[3 - input_axis()], info.columns_per_row);
+  }
+};
+
+// A size, and how a message spells it.
+struct Axis {
+  int64_t size;
+  int widths;  // how many times I it is, or 0 for H
+
+  std::string spelled(int divisor = 1) const {
+    const std::string letter = widths ? "I" : "H";
+    const int times = std::max(widths, 1);
+    if (times == divisor) return letter;
+    return divisor > 1 ? letter + "/" + std::to_string(divisor) : std::to_string(times) + letter;
+  }
+};
+
+int64_t blocks_of(int64_t size, int64_t block) {
+  return size == kUnknown ? kUnknown : ceil_div(size, block);
+}
+
+// With a single group of 128, groups of 128 and one scale per channel are the same thing.
+int64_t group_size_of(const Tensor& scale, int64_t inputs) {
+  if (scale.shape.rank() != 3 || scale.shape[1] == 1) return inputs;
+  return agree(scale.shape[1], blocks_of(inputs, 64)) ? 64 : 128;
+}
+
+std::string spell_weight(const Settings& settings, Axis inputs, Axis outputs) {
+  const std::string k = inputs.spelled(), n = outputs.spelled(settings.info.columns_per_row);
+  return "[E, " + (settings.layout == WeightLayout::kKN ? k + ", " + n : n + ", " + k) + "]";
+}
+
+void check_weight(const Tensor& weight, const Settings& settings, int64_t experts, Axis inputs,
+                  Axis outputs) {
+  const int64_t rows = blocks_of(outputs.size, settings.info.columns_per_row);
+  const Shape expected = settings.layout == WeightLayout::kKN ? Shape{experts, inputs.size, rows}
+                                                              : Shape{experts, rows, inputs.size};
+  if (agree(weight.shape, expected)) return;
+  expect_shape(weight, spell_weight(settings, inputs, outputs).c_str(), expected);
+}
+
+void expect_absent(const OptionalTensor& tensor, const FormatInfo& info) {
+  if (!tensor) return;
+  fail(tensor->name, " must be None with quant_method '", info.name, "', but was given");
+}
+
+void check_scales(const ProjectionArguments& projection, const char* scale_name,
+                  const FormatInfo& info, int64_t experts, int64_t inputs, int64_t outputs) {
+  expect_absent(projection.zero_point, info);
+  expect_absent(projection.global_scale, info);
+  const OptionalTensor& scale = projection.scale;
+  require(scale || info.scales == ScaleLayout::kNone, scale_name, " is needed by quant_method '",
+          info.name, "', but is None");
+  switch (info.scales) {
+    case ScaleLayout::kNone:
+      return expect_absent(scale, info);
+    case ScaleLayout::kGroups:
+      if (scale->shape.rank() != 3) return expect_shape(*scale, "[E, N]", {experts, outputs});
+      return expect_shape(*scale, "[E, K/g, N] with g = 64 or 128",
+                          {experts, blocks_of(inputs, group_size_of(*scale, inputs)), outputs});
+    case ScaleLayout::kBlocks:
+      return expect_shape(
+          *scale, "[E, ceil(N/128), ceil(K/128)]",
+          {experts, blocks_of(outputs, kFloat8Block), blocks_of(inputs, kFloat8Block)});
+  }
+}
+
+// A copy would cost far more than the call, every time.
+WeightLayout layout_in_memory(const Matrices& weight, const Settings& settings) {
+  if (weight.order == Order::kContiguous) return settings.layout;
+  require(weight.order == Order::kTransposed && !settings.info.layout, weight.name,
+          " must be contiguous",
+          settings.info.layout ? "" : ", or a transposed view of a tensor that is,",
+          " since weights are read in place: call contiguous() on it once");
+  return settings.layout == WeightLayout::kKN ? WeightLayout::kNK : WeightLayout::kKN;
+}
+
+}  // namespace
+
+WeightFormat parse_weight_format(const char* name, const std::string& text) {
+  // Paddle's and FastDeploy's words for unquantised weights.
+  if (text == "None" || text == "w16a16") return WeightFormat::kDense;
+  require(text != "w4a8" && text != "w4afp8", name, " '", text,
+          "' is not supported: its weights have no kernel yet");
+  return WeightFormat(
+      index_of_name(name, text, [](size_t i) { return describe(WeightFormat(i)).name; }));
+}
+
+int64_t ExpertArguments::check_shapes(const Tensor& input) const {
+  const Settings settings(*this);
+  const int per_feature = settings.activation.columns_per_feature();
+  Axis hidden{input.shape.back(), 0}, width{kUnknown, 1}, columns{kUnknown, per_feature};
+  if (up_gate.weight.shape.rank() != 3 || down.weight.shape.rank() != 3) {
+    expect_rank(up_gate.weight, spell_weight(settings, hidden, columns).c_str(), 3);
+    expect_rank(down.weight, spell_weight(settings, width, hidden).c_str(), 3);
+  }
+
+  const int64_t experts = either_known(up_gate.weight.shape[0], down.weight.shape[0]);
+  expect_expert_count(up_gate.weight.name, experts);
+  hidden.size = either_known(hidden.size, settings.inputs_of(up_gate.weight));
+  // If the first matrix fits the input, trust its I, so that a mistake in the second is named.
+  const int64_t given = settings.outputs_of(up_gate.weight);
+  const bool trusted = agree(settings.inputs_of(up_gate.weight), hidden.size) &&
+                       given != kUnknown && given % per_feature == 0;
+  width.size = trusted ? given / per_feature : settings.inputs_of(down.weight);
+  columns.size = product(width.size, per_feature);
+  check_weight(up_gate.weight, settings, experts, hidden, columns);
+  check_weight(down.weight, settings, experts, width, hidden);
+  require(width.size != 0, down.weight.name, " must have I >= 1, but has shape ",
+          down.weight.shape);
+
+  const FormatInfo& info = settings.info;
+  const auto fits = [&](Axis axis) {
+    return axis.size == kUnknown || axis.size % info.size_multiple == 0;
+  };
+  require(fits(hidden) && fits(width), "quant_method '", info.name,
+          "' needs H and I to be multiples of ", info.size_multiple, ", but H = ", hidden.size,
+          " and I = ", width.size);
+  check_scales(up_gate, "up_gate_proj_scale", info, experts, hidden.size, columns.size);
+  check_scales(down, "down_proj_scale", info, experts, width.size, hidden.size);
+  expect_expert_bias(up_gate.bias, per_feature == 2 ? "[E, 2I]" : "[E, I]", experts, columns.size);
+  expect_expert_bias(down.bias, "[E, H]", experts, hidden.size);
+  return experts;
+}
+
+void ExpertArguments::check_dtypes(const Tensor& input) const {
+  expect_activation_dtype(input);
+  const FormatInfo info = describe(parse_weight_format("quant_method", quant_method));
+  for (const ProjectionArguments* projection : {&up_gate, &down}) {
+    expect_dtype(projection->weight, {info.dtype.value_or(input.dtype)});
+    expect_dtype(projection->bias, {input.dtype});
+    expect_dtype(projection->scale, {info.scale_dtype.value_or(input.dtype)});
+  }
+}
+
+ExpertWeights ExpertArguments::view(const Tensor& input) const {
+  if (input.device.kind == Device::kCuda) {
+    require<TypeError>(input.dtype != DType::kFloat32, input.name,
+                       " must be bfloat16 or float16 on a GPU, but is float32");
+  }
+  const Settings settings(*this);
+  const auto view_of = [&](const ProjectionArguments& from) {
+    Projection projection;
+    projection.inputs = settings.inputs_of(from.weight);
+    projection.outputs = settings.outputs_of(from.weight);
+    projection.weight = from.weight.data;
+    projection.layout = layout_in_memory(from.weight, settings);
+    projection.bias = data_or_null(from.bias);
+    projection.scale = data_or_null(from.scale);
+    projection.group_size = from.scale ? group_size_of(*from.scale, projection.inputs) : 0;
+    return projection;
+  };
+  return {static_cast<int>(up_gate.weight.shape[0]),
+          input.dtype,
+          settings.format,
+          settings.activation,
+          view_of(up_gate),
+          view_of(down)};
+}
+
+}  // namespace moe
