@@ -21,12 +21,22 @@ void for_each_argument(Op& op, Visit&& visit) {
 }
 
 template <class Argument>
-inline constexpr bool kIsTensor =
-    std::is_base_of_v<Tensor, Argument> || std::is_same_v<Argument, OptionalTensor>;
+inline constexpr bool kIsOptional =
+    std::is_same_v<Argument, OptionalTensor> || std::is_same_v<Argument, OptionalMatrices>;
 
-inline void assign(OptionalTensor& argument, const char* name, const OptionalTensor& given) {
-  argument = given;
-  if (argument) argument->name = name;
+template <class Argument>
+inline constexpr bool kIsTensor = std::is_base_of_v<Tensor, Argument> || kIsOptional<Argument>;
+
+// A binding passes these on as they lie, and makes all other tensors contiguous.
+template <class Argument>
+inline constexpr bool kIsReadInPlace =
+    std::is_same_v<Argument, Matrices> || std::is_same_v<Argument, OptionalMatrices>;
+
+template <class Kind>
+void assign(std::optional<Kind>& argument, const char* name, const OptionalTensor& given) {
+  if (!given) return;
+  argument.emplace() = *given;
+  argument->name = name;
 }
 
 inline void assign(Tensor& argument, const char* name, const OptionalTensor& given) {
@@ -42,8 +52,7 @@ Device common_device(Op& op) {
     const Tensor* tensor = nullptr;
     using Argument = std::decay_t<decltype(argument)>;
     if constexpr (std::is_base_of_v<Tensor, Argument>) tensor = &argument;
-    if constexpr (std::is_same_v<Argument, OptionalTensor>)
-      tensor = argument ? &*argument : nullptr;
+    if constexpr (kIsOptional<Argument>) tensor = argument ? &*argument : nullptr;
     if (tensor && !(tensor->device == first.device)) {
       fail(tensor->name, " must be on ", first.device, " like ", first.name, ", but is on ",
            tensor->device);

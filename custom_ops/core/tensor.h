@@ -126,6 +126,7 @@ struct Matrices : Tensor {
 };
 
 using OptionalTensor = std::optional<Tensor>;
+using OptionalMatrices = std::optional<Matrices>;
 
 template <class T = void>
 const T* data_or_null(const OptionalTensor& tensor) {
