@@ -1,6 +1,8 @@
 // The CPU back end.
 #pragma once
 
+#include <string>
+
 #include "core/tasks.h"
 
 namespace moe::cpu {
@@ -15,5 +17,8 @@ void run(const AlignTask& task, Workspace& workspace);
 
 // The instruction set that the next call will use.
 const char* path_name();
+
+// Which kernels the calling thread's last op ran, and why. Empty before its first.
+std::string last_choice();
 
 }  // namespace moe::cpu

@@ -123,9 +123,6 @@ class Runner {
 
 void run(const Pipeline& pipeline, Workspace& workspace) {
   const ExpertWeights& weights = pipeline.weights;
-  require(weights.format != WeightFormat::kDense || (weights.up_gate.layout == WeightLayout::kKN &&
-                                                     weights.down.layout == WeightLayout::kKN),
-          "layout 'nk' has no CPU kernel");
   const std::vector<RowSpan> blocks = cut_into_blocks(pipeline.spans);
   int64_t rows = 0, block_rows = 0;
   for (const RowSpan& block : blocks) {

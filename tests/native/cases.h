@@ -100,10 +100,11 @@ inline Layer layer(Draw& draw, int experts) {
   const auto size = [&] { return integers ? 64 * draw.between(1, 3) : draw.between(1, 200); };
   const int hidden = std::max(size(), 16), width = size(), group = draw.one_of({64, 128, 192});
 
-  const auto fill = [&](Tensor& matrix, OptionalTensor& scale, int inputs, int outputs) {
+  const auto fill = [&](Matrices& matrix, OptionalTensor& scale, int inputs, int outputs) {
     const float limit = 2 / std::sqrt(inputs);
     if (format == WeightFormat::kDense) {
       matrix = draw.floats({experts, inputs, outputs}, dtype, -limit, limit);
+      matrix.order = draw.one_of({Order::kContiguous, Order::kTransposed});
     } else if (integers) {
       const bool nibbles = format == WeightFormat::kInt4;
       matrix = draw.codes({experts, nibbles ? outputs / 2 : outputs, inputs}, DType::kInt8);

@@ -75,17 +75,15 @@ void check(const Op& op, int seed, bool exact = false) {
 ops::Experts large_case(Draw& draw) {
   const int tokens = 600, hidden = 16, width = 1024, experts = 3;
   const DType dtype = DType::kFloat32;
+  ExpertArguments weights;
+  weights.up_gate.weight = draw.floats({experts, hidden, 2 * width}, dtype, -1, 1);
+  weights.down.weight = draw.floats({experts, width, hidden}, dtype, -1, 1);
+  weights.quant_method = "none";
+  weights.activation = "swiglu";
   return {draw.floats({tokens, hidden}, dtype, -1, 1),
           draw.indices({tokens, 2}, 0, experts - 1),
           draw.floats({tokens, 2}, dtype, 0, 1),
-          {draw.floats({experts, hidden, 2 * width}, dtype, -1, 1),
-           draw.floats({experts, width, hidden}, dtype, -1, 1),
-           {},
-           {},
-           {},
-           {},
-           "none",
-           "swiglu"},
+          weights,
           {},
           {}};
 }

@@ -35,7 +35,10 @@ float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 float weight_at(const ExpertWeights& w, const Projection& p, int64_t e, int64_t k, int64_t n) {
   const int64_t K = p.inputs, N = p.outputs;
   const auto* bytes = static_cast<const uint8_t*>(p.weight);
-  if (w.format == WeightFormat::kDense) return load(p.weight, w.dtype, (e * K + k) * N + n);
+  if (w.format == WeightFormat::kDense) {
+    return load(p.weight, w.dtype,
+                e * K * N + (p.layout == WeightLayout::kKN ? k * N + n : n * K + k));
+  }
   if (w.format == WeightFormat::kBlockFp8) {
     return float8_value(bytes[(e * N + n) * K + k]) *
            static_cast<const float*>(

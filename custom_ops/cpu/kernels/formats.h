@@ -11,6 +11,33 @@ namespace {
 // Every format stores a column's weights together in runs of this many.
 constexpr int kRun = 64;
 
+// Unquantised, [N,K].
+template <class T>
+struct Dense {
+  static constexpr int kBits = 8 * sizeof(T);
+  static constexpr int kRunStride = kRun * sizeof(T);
+  static constexpr bool kHasShortRuns = true;
+
+  MOE_INLINE static int64_t column_offset(int64_t column, int64_t inputs) {
+    return column * inputs * sizeof(T);
+  }
+
+  MOE_INLINE static int64_t group_size(const Projection& matrix) { return matrix.inputs; }
+
+  static void load_scales(const Product&, int64_t, int count, float* scales) {
+    for (int i = 0; i < count; ++i) scales[i] = 1;
+  }
+
+  template <class Math>
+  MOE_INLINE static typename Math::Operand operand(const uint8_t* run, int k) {
+    if constexpr (Math::kDepth == 2) {
+      return read<typename Math::Operand>(run + k * sizeof(T));
+    } else {
+      return load(reinterpret_cast<const T*>(run) + k);
+    }
+  }
+};
+
 // As paddle.nn.quant.weight_quantize writes them. Neighbouring columns take turns, a run each, to
 // fill 128 bytes. Within a run, field i of each eight 16-bit words holds eight consecutive weights.
 template <int kFieldBits>

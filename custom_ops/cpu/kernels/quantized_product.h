@@ -43,7 +43,8 @@ class QuantizedProduct {
     int64_t depth;
     int64_t group_size;
     Operand* kept;
-    uint8_t short_runs[kTileVectors][kRun];  // each column's last, made whole with zeros
+    uint8_t short_runs[kTileVectors]
+                      [Format::kRunStride];  // each column's last, made whole with zeros
   };
 
  public:
@@ -91,8 +92,9 @@ class QuantizedProduct {
         panel.columns[v] =
             weights + Format::column_offset(first_column + column + min(v, left - 1), depth);
         if (Format::kHasShortRuns && depth % kRun) {
-          __builtin_memcpy(panel.short_runs[v], panel.columns[v] + depth / kRun * kRun,
-                           depth % kRun);
+          __builtin_memcpy(panel.short_runs[v],
+                           panel.columns[v] + depth / kRun * Format::kRunStride,
+                           depth % kRun * Format::kBits / 8);
         }
         touch_page(panel.columns[v] + 4 * kLeadBytes);
       }

@@ -11,12 +11,13 @@ namespace {
 
 // Calls body with a value of the activations' type, and the product for these weights.
 template <class Body>
-void with_product(const ExpertWeights& weights, Body body) {
+void with_product(const ExpertWeights& weights, const Projection& matrix, Body body) {
   with_type(weights.dtype, [&](auto type) {
     using Math = MathFor<decltype(type)>;
     switch (weights.format) {
       case WeightFormat::kDense:
-        return body(type, PlainProduct<decltype(type)>{});
+        if (matrix.layout == WeightLayout::kKN) return body(type, PlainProduct<decltype(type)>{});
+        return body(type, QuantizedProduct<Math, Dense<decltype(type)>>{});
       case WeightFormat::kInt8:
         return body(type, QuantizedProduct<Math, Integers<8>>{});
       case WeightFormat::kInt4:
@@ -29,10 +30,11 @@ void with_product(const ExpertWeights& weights, Body body) {
 
 size_t scratch_bytes(const ExpertWeights& weights, int rows) {
   size_t bytes = 0;
-  with_product(weights, [&](auto, auto kernel) {
-    bytes = max(kernel.scratch_bytes(weights.up_gate.inputs, rows),
-                kernel.scratch_bytes(weights.down.inputs, rows));
-  });
+  for (const Projection* matrix : {&weights.up_gate, &weights.down}) {
+    with_product(weights, *matrix, [&](auto, auto kernel) {
+      bytes = max(bytes, round_up(kernel.scratch_bytes(matrix->inputs, rows), kCacheLine));
+    });
+  }
   return bytes;
 }
 
@@ -52,7 +54,7 @@ void add_bias(const Product& product) {
 }
 
 void multiply(const Product& product) {
-  with_product(product.weights, [&](auto type, auto kernel) {
+  with_product(product.weights, product.matrix, [&](auto type, auto kernel) {
     kernel.template multiply<decltype(type)>(product);
     if (product.matrix.bias) add_bias<decltype(type)>(product);
   });

@@ -42,12 +42,19 @@ std::vector<Path> available_paths() {
   return paths;
 }
 
-const Path& current_path() {
+struct Choice {
+  const Path* path = nullptr;
+  bool is_forced = false;
+};
+
+thread_local Choice last;
+
+Choice choose_path() {
   static const std::vector<Path> paths = available_paths();
   const char* wanted = std::getenv(kPathVariable);
-  if (!wanted || !*wanted) return paths.front();
+  if (!wanted || !*wanted) return {&paths.front(), false};
   for (const Path& path : paths) {
-    if (std::strcmp(path.name, wanted) == 0) return path;
+    if (std::strcmp(path.name, wanted) == 0) return {&path, true};
   }
   std::string names;
   for (const Path& path : paths) names += (names.empty() ? "" : ", ") + std::string(path.name);
@@ -56,8 +63,17 @@ const Path& current_path() {
 
 }  // namespace
 
-const Kernels& current_kernels() { return *current_path().kernels; }
+const Kernels& current_kernels() {
+  last = choose_path();
+  return *last.path->kernels;
+}
 
-const char* path_name() { return current_path().name; }
+const char* path_name() { return choose_path().path->name; }
+
+std::string last_choice() {
+  if (!last.path) return "";
+  return last.path->name + (last.is_forced ? std::string(", set by ") + kPathVariable
+                                           : ", the best that this CPU has");
+}
 
 }  // namespace moe::cpu
