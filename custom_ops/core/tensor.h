@@ -104,6 +104,22 @@ enum class Order {
   kOther,
 };
 
+// `strides` count elements. Frameworks give an axis of size 1, and an empty tensor, any strides.
+inline Order order_of(const Shape& shape, const int64_t* strides) {
+  const int rank = shape.rank();
+  const auto is_dense = [&](bool swapped) {
+    int64_t step = 1;
+    for (int i = rank - 1; i >= 0; --i) {
+      const int axis = swapped && i >= rank - 2 ? 2 * rank - 3 - i : i;
+      if (shape[axis] != 1 && strides[axis] != step) return false;
+      step *= shape[axis];
+    }
+    return true;
+  };
+  if (std::count(shape.begin(), shape.end(), 0) || is_dense(false)) return Order::kContiguous;
+  return rank >= 2 && is_dense(true) ? Order::kTransposed : Order::kOther;
+}
+
 // Shape inference fills only `name` and `shape`, dtype inference only `name` and `dtype`.
 struct Tensor {
   const char* name = "";
