@@ -9,6 +9,7 @@ from .experts import ExpertWeights
 from .ops import (
     fused_expert_moe,
     moe_align_block_size,
+    moe_block,
     moe_expert_dispatch,
     moe_expert_ffn,
     moe_expert_reduce,
@@ -27,6 +28,7 @@ __all__ = [
     "fused_expert_moe",
     "incubate",
     "moe_align_block_size",
+    "moe_block",
     "moe_expert_dispatch",
     "moe_expert_ffn",
     "moe_expert_reduce",

@@ -34,6 +34,7 @@ class Activation:
     name: str
     layout: str
     parameters: tuple[tuple[str, float], ...]
+    options: str  # the same, as the ops take them
 
     def __init__(self, name: str, *, layout: str | None = None, **parameters: float) -> None:
         if not isinstance(name, str) or name not in FORMULAS:
@@ -50,9 +51,10 @@ class Activation:
             if not _FLOAT32_RANGE[0] <= float(value) <= _FLOAT32_RANGE[1]:
                 raise ValueError(f"{key} must be a positive float32 number, but is {value}")
         values = tuple((key, float(v)) for key, v in (formula.parameters | parameters).items())
-        object.__setattr__(self, "name", name)
-        object.__setattr__(self, "layout", layout or formula.layout)
-        object.__setattr__(self, "parameters", values)
+        layout = layout or formula.layout
+        options = values if layout == UNGATED else (("gate_layout", layout), *values)
+        text = " ".join(f"{key}={value}" for key, value in options)
+        vars(self).update(name=name, layout=layout, parameters=values, options=text)
 
     @classmethod
     def of(cls, activation: Activation | str) -> Activation:

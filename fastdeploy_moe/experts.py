@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from .activations import UNGATED, Activation
+from .activations import Activation
 
 Tensor = Any
 
@@ -33,6 +33,32 @@ class ExpertWeights:
             raise ValueError(f"layout must be 'kn' or 'nk', but is {self.layout!r}")
 
 
+def op_tensors(e: ExpertWeights) -> tuple[Tensor | None, ...]:
+    """The tensors of the core's ExpertArguments."""
+    return (
+        e.up_gate_proj_weight,
+        e.down_proj_weight,
+        e.up_gate_proj_bias,
+        e.down_proj_bias,
+        e.up_gate_proj_scale,
+        e.down_proj_scale,
+        None,
+        None,
+        None,
+        None,
+    )
+
+
+def op_settings(
+    quant_method: str, activation: Activation | str, layout: str | None = None
+) -> tuple[str, str, str]:
+    """The strings of the core's ExpertArguments."""
+    options = "" if layout is None else f"weight_layout={layout} "
+    if isinstance(activation, Activation):
+        return quant_method, activation.name, options + activation.options
+    return quant_method, activation, options
+
+
 def op_arguments(
     up_gate: Tensor | ExpertWeights,
     down: Tensor | None,
@@ -44,25 +70,11 @@ def op_arguments(
     activation: Activation | str,
 ) -> tuple[Any, ...]:
     """The core's ExpertArguments, from a record or from the same things given one by one."""
-    layout = None
-    if isinstance(up_gate, ExpertWeights):
-        others = (down, up_gate_bias, down_bias, up_gate_scale, down_scale)
-        if any(t is not None for t in others) or (quant_method, activation) != ("none", "swiglu"):
+    others = (down, up_gate_bias, down_bias, up_gate_scale, down_scale)
+    if not isinstance(up_gate, ExpertWeights):
+        return (up_gate, *others, None, None, None, None, *op_settings(quant_method, activation))
+    for other in others:
+        if other is not None or quant_method != "none" or activation != "swiglu":
             raise TypeError("an ExpertWeights stands for all the weight arguments: give no others")
-        e = up_gate
-        up_gate, up_gate_bias, up_gate_scale = (
-            e.up_gate_proj_weight,
-            e.up_gate_proj_bias,
-            e.up_gate_proj_scale,
-        )
-        down, down_bias, down_scale = e.down_proj_weight, e.down_proj_bias, e.down_proj_scale
-        quant_method, activation, layout = e.quant_method, e.activation, e.layout
-
-    options = [] if layout is None else [f"weight_layout={layout}"]
-    if isinstance(activation, Activation):
-        if activation.layout != UNGATED:
-            options.append(f"gate_layout={activation.layout}")
-        options += [f"{key}={value}" for key, value in activation.parameters]
-        activation = activation.name
-    tensors = (up_gate, down, up_gate_bias, down_bias, up_gate_scale, down_scale)
-    return (*tensors, None, None, None, None, quant_method, activation, " ".join(options))
+    e = up_gate
+    return op_tensors(e) + op_settings(e.quant_method, e.activation, e.layout)

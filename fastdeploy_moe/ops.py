@@ -10,7 +10,9 @@ from typing import Any
 
 from ._bindings import Tensor, errors_rename, run, untranslated
 from .activations import Activation
-from .experts import ExpertWeights, op_arguments
+from .experts import ExpertWeights, op_arguments, op_settings, op_tensors
+
+_NO_EXPERT = ExpertWeights(None, None)
 
 
 @errors_rename(**{"the first argument": "x"})
@@ -28,13 +30,14 @@ def moe_route(
     correction_bias: Tensor | None = None,
     n_group: int = 1,
     topk_group: int = 1,
+    group_score: str = "top2",
     renormalize: bool = False,
     routed_scaling_factor: float = 1.0,
     group_moe: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Chooses k experts a token. Returns int32 ids and float32 weights, both [T,k], best first."""
     ids, weights = run(
-        "moe_route",
+        "moe_route_v2",
         gating_output,
         correction_bias,
         top_k,
@@ -44,8 +47,60 @@ def moe_route(
         renormalize,
         routed_scaling_factor,
         group_moe,
+        f"group_score={group_score}",
     )
     return ids, weights
+
+
+@untranslated
+def moe_block(
+    x: Tensor,
+    gate_weight: Tensor,
+    experts: ExpertWeights,
+    *,
+    top_k: int,
+    gate_bias: Tensor | None = None,
+    scoring: str = "softmax",
+    correction_bias: Tensor | None = None,
+    n_group: int = 1,
+    topk_group: int = 1,
+    group_score: str = "top2",
+    renormalize: bool = False,
+    routed_scaling_factor: float = 1.0,
+    group_moe: bool = False,
+    shared: ExpertWeights | None = None,
+    shared_gate_weight: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """Router, routing, routed experts, shared expert and sum. The result is like x."""
+    if shared is None:
+        shared = _NO_EXPERT
+    for name, given in (("experts", experts), ("shared", shared)):
+        if not isinstance(given, ExpertWeights):
+            raise TypeError(f"{name} must be an ExpertWeights, but is {type(given).__name__}")
+    return run(
+        "moe_block",
+        x,
+        gate_weight,
+        gate_bias,
+        correction_bias,
+        expert_map,
+        shared_gate_weight,
+        *op_tensors(experts),
+        *op_tensors(shared),
+        top_k,
+        scoring,
+        n_group,
+        topk_group,
+        renormalize,
+        routed_scaling_factor,
+        group_moe,
+        f"group_score={group_score}",
+        *op_settings(experts.quant_method, experts.activation, experts.layout),
+        *op_settings(shared.quant_method, shared.activation, shared.layout),
+        batch_invariant,
+    )[0]
 
 
 @untranslated
@@ -64,6 +119,7 @@ def moe_experts(
     activation: Activation | str = "swiglu",
     expert_map: Tensor | None = None,
     shared_output: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Dispatch, FFN and reduce for a given routing, with no permuted copy of x."""
     experts = op_arguments(
@@ -76,7 +132,8 @@ def moe_experts(
         quant_method,
         activation,
     )
-    return run("moe_experts_v2", x, topk_idx, topk_weight, expert_map, shared_output, *experts)[0]
+    tensors = (x, topk_idx, topk_weight, expert_map, shared_output)
+    return run("moe_experts_v2", *tensors, *experts, batch_invariant)[0]
 
 
 @untranslated
@@ -242,7 +299,7 @@ def apply_softmax_routed_experts(
     group_moe: bool,
     **options: Any,
 ) -> Tensor:
-    """What `fused_expert_moe` and `incubate.fused_moe` share."""
+    """Softmax routing of given logits, then the experts."""
     ids, weights = moe_route(logits, top_k, renormalize=renormalize, group_moe=group_moe)
     # moe_experts never sees the logits, so it cannot tell that they are for other experts.
     experts = {tensor.shape[0] for tensor in (up_gate, down) if getattr(tensor, "ndim", 0) == 3}
@@ -271,20 +328,18 @@ def fused_expert_moe(
     norm_topk_prob: bool,
     group_moe: bool,
 ) -> Tensor:
-    """The whole layer, with softmax routing by the float32 gate_weight [H,E]."""
-    return apply_softmax_routed_experts(
-        input,
-        router_logits(input, gate_weight),
+    """The whole layer, with softmax routing by gate_weight [H,E]."""
+    experts = ExpertWeights(
         up_gate_proj_weight,
         down_proj_weight,
-        moe_topk,
-        norm_topk_prob,
-        group_moe,
         up_gate_proj_bias=up_gate_proj_bias,
         down_proj_bias=down_proj_bias,
         up_gate_proj_scale=up_gate_proj_scale,
         down_proj_scale=down_proj_scale,
         quant_method=quant_method,
+    )
+    return moe_block(
+        input, gate_weight, experts, top_k=moe_topk, renormalize=norm_topk_prob, group_moe=group_moe
     )
 
 

@@ -72,6 +72,11 @@ void expect_activation_dtype(const Tensor& tensor) {
   expect_dtype(tensor, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
 }
 
+void expect_float32_or_like(const Tensor& tensor, const Tensor& activations) {
+  if (activations.dtype == DType::kFloat32) return expect_dtype(tensor, {DType::kFloat32});
+  expect_dtype(tensor, {DType::kFloat32, activations.dtype});
+}
+
 void expect_index_dtype(const Tensor& tensor) {
   expect_dtype(tensor, {DType::kInt32, DType::kInt64});
 }

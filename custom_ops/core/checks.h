@@ -31,6 +31,7 @@ void expect_row_count(const char* name, int64_t rows);
 void expect_dtype(const Tensor& tensor, std::initializer_list<DType> allowed);
 void expect_dtype(const OptionalTensor& tensor, std::initializer_list<DType> allowed);
 void expect_activation_dtype(const Tensor& tensor);
+void expect_float32_or_like(const Tensor& tensor, const Tensor& activations);
 void expect_index_dtype(const Tensor& tensor);
 
 // The i for which name_at(i) is `text`. name_at gives null past the last.

@@ -92,18 +92,24 @@ void check_weight(const Tensor& weight, const Settings& settings, int64_t expert
   expect_shape(weight, spell_weight(settings, inputs, outputs).c_str(), expected);
 }
 
+// "down_proj_" for down_proj_weight: an absent tensor has no name of its own.
+std::string_view stem_of(const Tensor& weight) {
+  const std::string_view name = weight.name;
+  return name.substr(0, name.rfind('_') + 1);
+}
+
 void expect_absent(const OptionalTensor& tensor, const FormatInfo& info) {
   if (!tensor) return;
   fail(tensor->name, " must be None with quant_method '", info.name, "', but was given");
 }
 
-void check_scales(const ProjectionArguments& projection, const char* scale_name,
-                  const FormatInfo& info, int64_t experts, int64_t inputs, int64_t outputs) {
+void check_scales(const ProjectionArguments& projection, const FormatInfo& info, int64_t experts,
+                  int64_t inputs, int64_t outputs) {
   expect_absent(projection.zero_point, info);
   expect_absent(projection.global_scale, info);
   const OptionalTensor& scale = projection.scale;
-  require(scale || info.scales == ScaleLayout::kNone, scale_name, " is needed by quant_method '",
-          info.name, "', but is None");
+  require(scale || info.scales == ScaleLayout::kNone, stem_of(projection.weight),
+          "scale is needed by quant_method '", info.name, "', but is None");
   switch (info.scales) {
     case ScaleLayout::kNone:
       return expect_absent(scale, info);
@@ -118,17 +124,17 @@ void check_scales(const ProjectionArguments& projection, const char* scale_name,
   }
 }
 
-// A copy would cost far more than the call, every time.
-WeightLayout layout_in_memory(const Matrices& weight, const Settings& settings) {
-  if (weight.order == Order::kContiguous) return settings.layout;
-  require(weight.order == Order::kTransposed && !settings.info.layout, weight.name,
-          " must be contiguous",
-          settings.info.layout ? "" : ", or a transposed view of a tensor that is,",
-          " since weights are read in place: call contiguous() on it once");
-  return settings.layout == WeightLayout::kKN ? WeightLayout::kNK : WeightLayout::kKN;
-}
-
 }  // namespace
+
+// A copy would cost far more than the call, every time.
+WeightLayout layout_in_memory(const Matrices& weight, WeightLayout shaped, bool may_be_transposed) {
+  if (weight.order == Order::kContiguous) return shaped;
+  require(weight.order == Order::kTransposed && may_be_transposed, weight.name,
+          " must be contiguous",
+          may_be_transposed ? ", or a transposed view of a tensor that is," : "",
+          " since weights are read in place: call contiguous() on it once");
+  return shaped == WeightLayout::kKN ? WeightLayout::kNK : WeightLayout::kKN;
+}
 
 WeightFormat parse_weight_format(const char* name, const std::string& text) {
   // Paddle's and FastDeploy's words for unquantised weights.
@@ -169,8 +175,8 @@ int64_t ExpertArguments::check_shapes(const Tensor& input) const {
   require(fits(hidden) && fits(width), "quant_method '", info.name,
           "' needs H and I to be multiples of ", info.size_multiple, ", but H = ", hidden.size,
           " and I = ", width.size);
-  check_scales(up_gate, "up_gate_proj_scale", info, experts, hidden.size, columns.size);
-  check_scales(down, "down_proj_scale", info, experts, width.size, hidden.size);
+  check_scales(up_gate, info, experts, hidden.size, columns.size);
+  check_scales(down, info, experts, width.size, hidden.size);
   expect_expert_bias(up_gate.bias, per_feature == 2 ? "[E, 2I]" : "[E, I]", experts, columns.size);
   expect_expert_bias(down.bias, "[E, H]", experts, hidden.size);
   return experts;
@@ -197,7 +203,7 @@ ExpertWeights ExpertArguments::view(const Tensor& input) const {
     projection.inputs = settings.inputs_of(from.weight);
     projection.outputs = settings.outputs_of(from.weight);
     projection.weight = from.weight.data;
-    projection.layout = layout_in_memory(from.weight, settings);
+    projection.layout = layout_in_memory(from.weight, settings.layout, !settings.info.layout);
     projection.bias = data_or_null(from.bias);
     projection.scale = data_or_null(from.scale);
     projection.group_size = from.scale ? group_size_of(*from.scale, projection.inputs) : 0;

@@ -10,6 +10,9 @@ namespace moe {
 
 WeightFormat parse_weight_format(const char* name, const std::string& text);
 
+// How a matrix whose shape has the layout `shaped` lies in memory.
+WeightLayout layout_in_memory(const Matrices& weight, WeightLayout shaped, bool may_be_transposed);
+
 struct ProjectionArguments {
   Matrices weight;
   OptionalTensor bias;
@@ -32,11 +35,13 @@ struct ExpertArguments {
   std::string activation;
   std::string options;  // weight_layout, gate_layout and the activation's parameters
 
-  auto arguments() {
-    return std::tie(up_gate.weight, down.weight, up_gate.bias, down.bias, up_gate.scale, down.scale,
-                    up_gate.zero_point, down.zero_point, up_gate.global_scale, down.global_scale,
-                    quant_method, activation, options);
+  auto matrices() { return std::tie(up_gate.weight, down.weight); }
+  auto optional_tensors() {
+    return std::tie(up_gate.bias, down.bias, up_gate.scale, down.scale, up_gate.zero_point,
+                    down.zero_point, up_gate.global_scale, down.global_scale);
   }
+  auto settings() { return std::tie(quant_method, activation, options); }
+  auto arguments() { return std::tuple_cat(matrices(), optional_tensors(), settings()); }
 
   // Returns E.
   int64_t check_shapes(const Tensor& input) const;

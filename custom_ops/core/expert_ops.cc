@@ -71,7 +71,7 @@ Shapes<1> Reduce::output_shapes() const {
 
 DTypes<1> Reduce::output_dtypes() const {
   expect_activation_dtype(ffn_out);
-  expect_dtype(top_k_weight, {DType::kFloat32});
+  expect_float32_or_like(top_k_weight, ffn_out);
   expect_index_dtype(permute_indices_per_token);
   expect_index_dtype(top_k_indices);
   expect_dtype(down_proj_bias, {ffn_out.dtype});
@@ -89,7 +89,7 @@ ReduceTask Reduce::task(const Outputs<1>& outputs) const {
   task.renormalize = norm_topk_prob;
   task.scale = routed_scaling_factor;
   task.input = ffn_out.data;
-  task.weights = top_k_weight.as<float>();
+  task.weights = top_k_weight;
   task.row_of_slot = permute_indices_per_token;
   task.ids = top_k_indices;
   task.bias = data_or_null(down_proj_bias);
@@ -118,7 +118,7 @@ Shapes<1> Experts::output_shapes() const {
 DTypes<1> Experts::output_dtypes() const {
   weights.check_dtypes(x);
   expect_index_dtype(topk_idx);
-  expect_dtype(topk_weight, {DType::kFloat32});
+  expect_float32_or_like(topk_weight, x);
   expect_dtype(expert_map, {DType::kInt32});
   expect_dtype(shared_output, {x.dtype});
   return {x.dtype};
@@ -135,8 +135,9 @@ ExpertsTask Experts::task(const Outputs<1>& outputs) const {
                   topk_idx,
                   data_or_null<int32_t>(expert_map)};
   task.input = x.data;
-  task.slot_weights = topk_weight.as<float>();
+  task.slot_weights = topk_weight;
   task.addend = data_or_null(shared_output);
+  task.batch_invariant = batch_invariant;
   task.output = outputs[0].data;
   return task;
 }

@@ -34,7 +34,7 @@ struct RouterLogits {
   static constexpr Names<0> kOptions = {};
 
   Tensor x;
-  Tensor gate_weight;
+  Matrices gate_weight;
   OptionalTensor gate_bias;
 
   auto arguments() { return std::tie(x, gate_weight, gate_bias); }
@@ -59,11 +59,13 @@ struct Route {
   bool renormalize;
   float routed_scaling_factor;
   bool group_moe;
+  std::string options;  // group_score
 
-  auto arguments() {
-    return std::tie(gating_output, correction_bias, top_k, scoring, n_group, topk_group,
-                    renormalize, routed_scaling_factor, group_moe);
+  auto settings() {
+    return std::tie(top_k, scoring, n_group, topk_group, renormalize, routed_scaling_factor,
+                    group_moe);
   }
+  auto arguments() { return std::tuple_cat(std::tie(gating_output, correction_bias), settings()); }
   Shapes<2> output_shapes() const;
   DTypes<2> output_dtypes() const;
   RouteTask task(const Outputs<2>& outputs) const;
@@ -220,6 +222,7 @@ struct Experts {
   ExpertArguments weights;
   OptionalTensor expert_map;
   OptionalTensor shared_output;  // like x: added before the one rounding
+  bool batch_invariant = false;
 
   auto arguments() {
     return std::tie(x, topk_idx, topk_weight, weights.up_gate.weight, weights.down.weight,
@@ -247,8 +250,15 @@ struct AlignBlockSize {
   AlignTask task(const Outputs<3>& outputs) const;
 };
 
-// The second versions take all of ExpertArguments, which has room for any format and activation.
-// The first ones remain for the graphs that were exported with them.
+// The second versions have room for any routing, format and activation. The first ones remain for
+// the graphs that were exported with them.
+
+struct RouteV2 : Route {
+  static constexpr const char* kName = "moe_route_v2";
+  static constexpr auto kOptions = join(Route::kOptions, Names<1>{"routing_options"});
+
+  auto arguments() { return std::tuple_cat(Route::arguments(), std::tie(options)); }
+};
 
 struct FfnV2 : Ffn {
   static constexpr const char* kName = "moe_expert_ffn_v2";
@@ -276,15 +286,51 @@ struct ExpertsV2 : Experts {
   static constexpr auto kInputs =
       join(Names<5>{"x", "topk_idx", "topk_weight", "expert_map", "shared_output"},
            ExpertArguments::kInputs);
-  static constexpr auto kOptions = ExpertArguments::kOptions;
+  static constexpr auto kOptions = join(ExpertArguments::kOptions, Names<1>{"batch_invariant"});
 
   auto arguments() {
     return std::tuple_cat(std::tie(x, topk_idx, topk_weight, expert_map, shared_output),
-                          weights.arguments());
+                          weights.arguments(), std::tie(batch_invariant));
   }
 };
 
-using All = std::tuple<RouterLogits, Route, TopkSelect, NoauxTc, Dispatch, Ffn, SharedExpert,
-                       Reduce, Experts, AlignBlockSize, FfnV2, SharedExpertV2, ExpertsV2>;
+// Router, routing, routed experts, shared expert and sum. Each step's own op checks its arguments.
+struct Block {
+  static constexpr const char* kName = "moe_block";
+  static constexpr auto kInputs = join(
+      join(Names<6>{"x", "gate_weight", "gate_bias", "correction_bias", "expert_map",
+                    "shared_gate_weight"},
+           ExpertArguments::kInputs),
+      Names<10>{"shared_up_gate_proj_weight", "shared_down_proj_weight", "shared_up_gate_proj_bias",
+                "shared_down_proj_bias", "shared_up_gate_proj_scale", "shared_down_proj_scale",
+                "shared_up_gate_proj_zero_point", "shared_down_proj_zero_point",
+                "shared_up_gate_proj_global_scale", "shared_down_proj_global_scale"});
+  static constexpr auto kOptions = join(
+      join(RouteV2::kOptions, ExpertArguments::kOptions),
+      Names<4>{"shared_quant_method", "shared_activation", "shared_options", "batch_invariant"});
+
+  RouterLogits router;
+  Route route;
+  OptionalTensor expert_map;
+  ExpertArguments routed;
+  OptionalMatrices shared_gate_weight, shared_up_gate, shared_down;
+  ExpertArguments shared;  // but for its matrices
+  bool batch_invariant;
+
+  auto arguments() {
+    return std::tuple_cat(
+        router.arguments(), std::tie(route.correction_bias, expert_map, shared_gate_weight),
+        routed.matrices(), routed.optional_tensors(), std::tie(shared_up_gate, shared_down),
+        shared.optional_tensors(), route.settings(), std::tie(route.options), routed.settings(),
+        shared.settings(), std::tie(batch_invariant));
+  }
+  Shapes<1> output_shapes() const;
+  DTypes<1> output_dtypes() const;
+  BlockTask task(const Outputs<1>& outputs) const;
+};
+
+using All =
+    std::tuple<RouterLogits, Route, TopkSelect, NoauxTc, Dispatch, Ffn, SharedExpert, Reduce,
+               Experts, AlignBlockSize, RouteV2, FfnV2, SharedExpertV2, ExpertsV2, Block>;
 
 }  // namespace moe::ops

@@ -41,7 +41,7 @@ float Options::take_positive(std::string_view key, float fallback) {
 void Options::expect_all_taken() const {
   for (int i = 0; i < count_; ++i) {
     require(pairs_[i].taken, "the option '", pairs_[i].key,
-            "' does not apply to these experts in this release of fastdeploy_moe");
+            "' does not apply here in this release of fastdeploy_moe");
   }
 }
 

@@ -1,6 +1,7 @@
 // The ops that choose experts and order tokens by them.
 #include "core/checks.h"
 #include "core/ops.h"
+#include "core/options.h"
 
 namespace moe::ops {
 namespace {
@@ -45,9 +46,19 @@ void check_scale_factor(float factor) {
 }
 
 Scoring parse_scoring(const std::string& text) {
-  return parse_mode<Scoring>(
-      "scoring", text,
-      {{"softmax", Scoring::kSoftmax}, {"sigmoid", Scoring::kSigmoid}, {"none", Scoring::kNone}});
+  return parse_mode<Scoring>("scoring", text,
+                             {{"softmax", Scoring::kSoftmax},
+                              {"sigmoid", Scoring::kSigmoid},
+                              {"sqrt_softplus", Scoring::kSqrtSoftplus},
+                              {"none", Scoring::kNone}});
+}
+
+GroupScore parse_group_score(const std::string& text) {
+  Options options(text);
+  const std::string_view name = options.take("group_score").value_or("top2");
+  options.expect_all_taken();
+  return parse_mode<GroupScore>("group_score", name,
+                                {{"top2", GroupScore::kTop2}, {"max", GroupScore::kMax}});
 }
 
 RouteTask route_task(const Tensor& logits, const OptionalTensor& bias, Scoring scoring,
@@ -100,20 +111,22 @@ Shapes<1> RouterLogits::output_shapes() const {
 
 DTypes<1> RouterLogits::output_dtypes() const {
   expect_activation_dtype(x);
-  expect_dtype(gate_weight, {DType::kFloat32});
+  expect_float32_or_like(gate_weight, x);
   expect_dtype(gate_bias, {DType::kFloat32});
   return {DType::kFloat32};
 }
 
 RouterTask RouterLogits::task(const Outputs<1>& outputs) const {
-  const Projection gate{gate_weight.shape[0], gate_weight.shape[1], gate_weight.data,
-                        data_or_null(gate_bias)};
-  return {x.shape.rows(), x.dtype, x.data, gate, outputs[0].as<float>()};
+  Projection gate{gate_weight.shape[0], gate_weight.shape[1], gate_weight.data,
+                  data_or_null(gate_bias)};
+  gate.layout = layout_in_memory(gate_weight, WeightLayout::kKN, true);
+  return {x.shape.rows(), x.dtype, x.data, gate, outputs[0].as<float>(), gate_weight.dtype};
 }
 
 Shapes<2> Route::output_shapes() const {
   const Shape slots = check_routing(gating_output, correction_bias, "top_k", top_k);
   const Scoring mode = parse_scoring(scoring);
+  parse_group_score(options);
   check_groups(gating_output.shape.back(), n_group, topk_group, "top_k", top_k);
   check_scale_factor(routed_scaling_factor);
   if (group_moe) {
@@ -134,6 +147,7 @@ RouteTask Route::task(const Outputs<2>& outputs) const {
   const Scoring mode = group_moe ? Scoring::kGroupSoftmax : parse_scoring(scoring);
   RouteTask task = route_task(gating_output, correction_bias, mode, outputs[0], outputs[1]);
   limit_groups(task, n_group, topk_group);
+  task.group_score = parse_group_score(options);
   task.renormalize = renormalize;
   task.scale = routed_scaling_factor;
   return task;

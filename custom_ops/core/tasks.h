@@ -48,12 +48,32 @@ struct Indices {
   }
 };
 
+// An array of float32, bfloat16 or float16.
+struct Reals {
+  const void* data = nullptr;
+  DType dtype = DType::kFloat32;
+
+  Reals() = default;
+  Reals(const float* values) : data(values) {}
+  Reals(const Tensor& tensor) : data(tensor.data), dtype(tensor.dtype) {}
+
+  MOE_INLINE float operator[](int64_t i) const {
+    if (dtype == DType::kFloat32) return static_cast<const float*>(data)[i];
+    const uint16_t bits = static_cast<const uint16_t*>(data)[i];
+    return dtype == DType::kBFloat16 ? float_of_bits(uint32_t{bits} << 16) : widen_float16(bits);
+  }
+};
+
 enum class Scoring {
   kSoftmax,
   kSigmoid,
+  kSqrtSoftplus,
   kNone,
   kGroupSoftmax,  // k groups with a softmax in each; slot j is the winner of group j
 };
+
+// What ranks a group of experts: the sum of its two best scores, or its best one.
+enum class GroupScore { kTop2, kMax };
 
 struct RouteTask {
   int64_t tokens = 0;
@@ -62,6 +82,7 @@ struct RouteTask {
   Scoring scoring = Scoring::kSoftmax;
   int groups = 1;
   int kept_groups = 1;
+  GroupScore group_score = GroupScore::kTop2;
   bool renormalize = false;
   float scale = 1.0f;
   const float* logits = nullptr;         // [T,E]
@@ -99,12 +120,15 @@ struct Projection {
   WeightLayout layout = WeightLayout::kKN;
 };
 
+// With `batch_invariant`, here and below, a token's bits do not depend on the other tokens.
 struct RouterTask {
   int64_t tokens = 0;
   DType dtype{};
-  const void* input = nullptr;  // [T,H]
-  Projection gate;              // float32, H -> E
-  float* logits = nullptr;      // out [T,E]
+  const void* input = nullptr;         // [T,H]
+  Projection gate;                     // H -> E, with a float32 bias
+  float* logits = nullptr;             // out [T,E]
+  DType gate_dtype = DType::kFloat32;  // or `dtype`
+  bool batch_invariant = false;
 };
 
 struct ExpertWeights {
@@ -134,6 +158,7 @@ struct FfnTask {
   const void* input = nullptr;  // [rows,H]
   void* output = nullptr;       // out [rows,H]
   int64_t expected_rows = -1;   // with kPadded, a guess at how many are used; negative if none
+  bool batch_invariant = false;
 };
 
 // A slot with a negative id or row is left out of both sums. A row past `rows`, or with a bias an
@@ -147,12 +172,12 @@ struct ReduceTask {
   DType dtype{};
   bool renormalize = false;
   float scale = 1.0f;
-  const void* input = nullptr;     // [rows,H]
-  const float* weights = nullptr;  // [T,k]
-  Indices row_of_slot;             // [k,T]
-  Indices ids;                     // [T,k]
-  const void* bias = nullptr;      // [E,H], optional
-  void* output = nullptr;          // out [T,H]
+  const void* input = nullptr;  // [rows,H]
+  Reals weights;                // [T,k]
+  Indices row_of_slot;          // [k,T]
+  Indices ids;                  // [T,k]
+  const void* bias = nullptr;   // [E,H], optional
+  void* output = nullptr;       // out [T,H]
 };
 
 // Caller-supplied expert ids, which may repeat within a token, and where each expert's weights are.
@@ -183,10 +208,20 @@ struct Choices {
 struct ExpertsTask {
   ExpertWeights weights;
   Choices choices;
-  const void* input = nullptr;          // [T,H]
-  const float* slot_weights = nullptr;  // [T,k]
-  const void* addend = nullptr;         // [T,H], optional: joins the float32 sum
-  void* output = nullptr;               // out [T,H]
+  const void* input = nullptr;   // [T,H]
+  Reals slot_weights;            // [T,k]
+  const void* addend = nullptr;  // [T,H], optional: joins the float32 sum
+  void* output = nullptr;        // out [T,H]
+  bool batch_invariant = false;
+};
+
+// From x to the output. The arrays between the steps are the back end's to provide.
+struct BlockTask {
+  RouterTask router;
+  RouteTask route;
+  ExpertsTask routed;
+  std::optional<ExpertWeights> shared;
+  std::optional<RouterTask> shared_gate;  // H -> 1: the shared expert is weighted by its sigmoid
 };
 
 // Skipped slots are left out. So are invalid ones on the GPU, which has no NaN to give here.

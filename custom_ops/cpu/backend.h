@@ -13,6 +13,7 @@ void run(const DispatchTask& task, Workspace& workspace);
 void run(const FfnTask& task, Workspace& workspace);
 void run(const ReduceTask& task, Workspace& workspace);
 void run(const ExpertsTask& task, Workspace& workspace);
+void run(const BlockTask& task, Workspace& workspace);
 void run(const AlignTask& task, Workspace& workspace);
 
 // The instruction set that the next call will use.

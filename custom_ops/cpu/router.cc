@@ -1,4 +1,6 @@
 // The router's logits, by the experts' float32 product.
+#include <utility>
+
 #include "cpu/backend.h"
 #include "cpu/blocking.h"
 #include "cpu/memory.h"
@@ -10,8 +12,10 @@ void run(const RouterTask& task, Workspace& workspace) {
   if (task.tokens == 0) return;
   constexpr int64_t kBlockRows = 48, kStripColumns = 8 * kColumnUnit;
   const Kernels& kernels = current_kernels();
-  const Projection& gate = task.gate;
-  const ExpertWeights weights{1, DType::kFloat32, WeightFormat::kDense, {}, gate, gate};
+  // The bias is float32 whatever the weights are, so it joins as an earlier term.
+  Projection gate = task.gate;
+  const auto* bias = static_cast<const float*>(std::exchange(gate.bias, nullptr));
+  const ExpertWeights weights{1, task.gate_dtype, WeightFormat::kDense, {}, gate, gate};
 
   const int64_t most_rows = std::min(task.tokens, kBlockRows);
   const int64_t blocks = ceil_div(task.tokens, kBlockRows),
@@ -32,8 +36,9 @@ void run(const RouterTask& task, Workspace& workspace) {
     const void* inputs[kBlockRows];
     void* results[kBlockRows];
     for (int r = 0; r < rows; ++r) {
-      kernels.widen(element(task.input, task.dtype, (first + r) * gate.inputs), task.dtype,
-                    gate.inputs, widened + r * pitch);
+      inputs[r] = element(task.input, task.dtype, (first + r) * gate.inputs);
+      if (task.dtype == task.gate_dtype) continue;
+      kernels.widen(inputs[r], task.dtype, gate.inputs, widened + r * pitch);
       inputs[r] = widened + r * pitch;
     }
     for (int64_t column = 0; column < gate.outputs; column += kStripColumns) {
@@ -47,14 +52,15 @@ void run(const RouterTask& task, Workspace& workspace) {
                             1,
                             column,
                             columns,
-                            Blocking{rows, sizeof(float)}.slab_depth(columns),
+                            Blocking{rows, size_of(task.gate_dtype)}.slab_depth(columns),
                             sums,
                             sums + sums_size,
                             results,
                             columns * int64_t{sizeof(float)}};
       kernels.multiply(product);
       for (int r = 0; r < rows; ++r) {
-        kernels.add_term(product, {r, 1, nullptr, DType::kFloat32, results[r], DType::kFloat32});
+        kernels.add_term(product, {r, 1, bias ? bias + column : nullptr, DType::kFloat32,
+                                   results[r], DType::kFloat32});
       }
     }
   });

@@ -18,6 +18,7 @@ void run(const DispatchTask& task, Workspace& workspace, Queue queue);
 void run(const FfnTask& task, Workspace& workspace, Queue queue);
 void run(const ReduceTask& task, Workspace& workspace, Queue queue);
 void run(const ExpertsTask& task, Workspace& workspace, Queue queue);
+void run(const BlockTask& task, Workspace& workspace, Queue queue);
 void run(const AlignTask& task, Workspace& workspace, Queue queue);
 
 // The matrix kernels that the next call on `device` will use: "hopper" or "portable".

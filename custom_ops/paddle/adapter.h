@@ -166,7 +166,7 @@ std::vector<std::string> input_names() {
     using Argument = std::decay_t<decltype(argument)>;
     if constexpr (kIsTensor<Argument>) {
       const char* name = Op::kInputs[position];
-      names.push_back(std::is_base_of_v<Tensor, Argument> ? name : paddle::Optional(name));
+      names.push_back(kIsOptional<Argument> ? paddle::Optional(name) : name);
     }
   });
   return names;

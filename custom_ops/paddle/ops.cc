@@ -54,6 +54,12 @@ MOE_REGISTER(moe_align_block_size, AlignBlockSize)
 MOE_REGISTER(moe_router_logits, RouterLogits).Outputs({"logits"});
 MOE_REFUSE_GRADIENT(moe_router_logits, RouterLogits);
 
+MOE_REGISTER(moe_route_v2, RouteV2).Outputs({"topk_idx", "topk_weight"});
+MOE_REFUSE_GRADIENT(moe_route_v2, RouteV2);
+
+MOE_REGISTER(moe_block, Block).Outputs({"output"});
+MOE_REFUSE_GRADIENT(moe_block, Block);
+
 MOE_REGISTER(moe_expert_ffn_v2, FfnV2).Outputs({"ffn_out"});
 MOE_REFUSE_GRADIENT(moe_expert_ffn_v2, FfnV2);
 

@@ -7,6 +7,7 @@ return real results unrounded. They define what valid input means and do not che
 from .accuracy import row_errors
 from .experts import (
     fused_expert_moe,
+    moe_block,
     moe_expert_ffn,
     moe_expert_reduce,
     moe_experts,
@@ -20,6 +21,7 @@ __all__ = [
     "dequantize",
     "fused_expert_moe",
     "moe_align_block_size",
+    "moe_block",
     "moe_expert_dispatch",
     "moe_expert_ffn",
     "moe_expert_reduce",

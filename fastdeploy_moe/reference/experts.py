@@ -9,7 +9,7 @@ from ..experts import ExpertWeights
 from .activations import activate
 from .arrays import Array, as_rows, real_rows
 from .formats import dequantize
-from .routing import SUM_EPSILON, moe_route
+from .routing import SUM_EPSILON, moe_route, sigmoid
 
 
 @dataclass
@@ -40,6 +40,7 @@ def moe_experts(
     *,
     expert_map: Array | None = None,
     shared_output: Array | None = None,
+    batch_invariant: bool = False,
     **fields: Any,
 ) -> Array:
     """`fields` are those of `ExpertWeights`."""
@@ -112,6 +113,28 @@ def moe_expert_reduce(
     if norm_topk_prob:
         output /= weights.sum(axis=1, keepdims=True) + SUM_EPSILON
     return output * routed_scaling_factor
+
+
+def moe_block(
+    x: Array,
+    gate_weight: Array,
+    experts: ExpertWeights,
+    *,
+    gate_bias: Array | None = None,
+    shared: ExpertWeights | None = None,
+    shared_gate_weight: Array | None = None,
+    expert_map: Array | None = None,
+    batch_invariant: bool = False,
+    **routing: Any,
+) -> Array:
+    """`routing` is `top_k` and the options of `moe_route`."""
+    rows = real_rows(x)
+    logits = rows @ real_rows(gate_weight) + (0 if gate_bias is None else real_rows(gate_bias))
+    addend = None if shared is None else moe_shared_expert(rows, shared)
+    if shared_gate_weight is not None:
+        addend = addend * sigmoid(rows @ real_rows(shared_gate_weight))
+    ids, weights = moe_route(logits, **routing)
+    return moe_experts(x, ids, weights, experts, expert_map=expert_map, shared_output=addend)
 
 
 def fused_expert_moe(

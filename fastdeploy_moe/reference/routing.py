@@ -1,5 +1,7 @@
 """Which experts each token takes, and with what weight."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from .arrays import Array, real_rows
@@ -25,11 +27,16 @@ def softmax(logits: Array) -> Array:
     return powers / np.maximum(powers.sum(axis=-1, keepdims=True), 1.0)
 
 
+_SCORINGS: dict[str, Callable[[Array], Array]] = {
+    "softmax": softmax,
+    "sigmoid": sigmoid,
+    "sqrt_softplus": lambda logits: np.sqrt(np.logaddexp(0, logits)),
+    "none": lambda logits: logits,
+}
+
+
 def probabilities(logits: Array, scoring: str) -> Array:
-    logits = clean(real_rows(logits))
-    return (
-        logits if scoring == "none" else {"softmax": softmax, "sigmoid": sigmoid}[scoring](logits)
-    )
+    return _SCORINGS[scoring](clean(real_rows(logits)))
 
 
 def group_probabilities(logits: Array, n_group: int) -> Array:
@@ -55,16 +62,19 @@ def split_groups(scores: Array, n_group: int) -> Array:
     return scores.reshape(len(scores), n_group, scores.shape[1] // n_group)
 
 
-def group_ranks(scores: Array, n_group: int) -> Array:
-    """[T,n_group]: the sum of each group's two largest scores."""
-    return np.sort(split_groups(scores, n_group), axis=-1)[..., -2:].sum(axis=-1)
+def group_ranks(scores: Array, n_group: int, group_score: str = "top2") -> Array:
+    """[T,n_group]: the sum of each group's two largest scores, or its largest."""
+    count = {"top2": 2, "max": 1}[group_score]
+    return np.sort(split_groups(scores, n_group), axis=-1)[..., -count:].sum(axis=-1)
 
 
-def choose(scores: Array, top_k: int, n_group: int, topk_group: int) -> Array:
+def choose(
+    scores: Array, top_k: int, n_group: int, topk_group: int, group_score: str = "top2"
+) -> Array:
     if topk_group == n_group:
         return best_first(scores)[:, :top_k]
     size = scores.shape[1] // n_group
-    kept = np.sort(best_first(group_ranks(scores, n_group))[:, :topk_group], axis=1)
+    kept = np.sort(best_first(group_ranks(scores, n_group, group_score))[:, :topk_group], axis=1)
     candidates = (kept[:, :, None] * size + np.arange(size)).reshape(len(scores), topk_group * size)
     best = best_first(np.take_along_axis(scores, candidates, axis=1))[:, :top_k]
     return np.take_along_axis(candidates, best, axis=1)
@@ -93,6 +103,7 @@ def moe_route(
     correction_bias: Array | None = None,
     n_group: int = 1,
     topk_group: int = 1,
+    group_score: str = "top2",
     renormalize: bool = False,
     routed_scaling_factor: float = 1.0,
     group_moe: bool = False,
@@ -102,7 +113,7 @@ def moe_route(
     else:
         p = probabilities(gating_output, scoring)
         scores = ranking(gating_output, scoring, correction_bias, topk_group < n_group)
-        ids = choose(scores, top_k, n_group, topk_group)
+        ids = choose(scores, top_k, n_group, topk_group, group_score)
     return ids.astype(np.int32), weigh(p, ids, renormalize, routed_scaling_factor)
 
 

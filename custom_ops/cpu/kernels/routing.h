@@ -67,6 +67,12 @@ void softmax(const float* logits, int count, float* probabilities) {
   for (int i = 0; i < count; i += kLanes) store(probabilities + i, load(probabilities + i) / sum);
 }
 
+Floats sqrt_softplus(Floats x) {
+  Floats values = max(x, Floats{}) + log_of_one_plus(exp_of_negative(x < 0 ? x : -x));
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_sqrtf(values[lane]);
+  return values;
+}
+
 class Router {
  public:
   explicit Router(const RouteTask& task) : task_(task) {}
@@ -97,7 +103,9 @@ class Router {
     }
     for_each_vector(experts, [&](int e, int lanes) {
       const Floats clean = clean_scores(load(logits + e, lanes));
-      store(scores_ + e, task_.scoring == Scoring::kSigmoid ? sigmoid(clean) : clean);
+      store(scores_ + e, task_.scoring == Scoring::kSigmoid        ? sigmoid(clean)
+                         : task_.scoring == Scoring::kSqrtSoftplus ? sqrt_softplus(clean)
+                                                                   : clean);
     });
   }
 
@@ -111,9 +119,10 @@ class Router {
     });
   }
 
-  // The mean of a group's two best scores, which ranks as their sum does and cannot overflow.
-  static float group_score(const int32_t* keys, int size) {
-    if (size == 1) return score_of(*keys);
+  // The mean of a group's two best scores ranks as their sum does, and cannot overflow.
+  float group_score(const int32_t* keys, int size) const {
+    if (size == 1 || task_.group_score == GroupScore::kMax)
+      return score_of(keys[best_of(keys, size)]);
     Ints first = Ints{} + kExcluded, second = first;
     for_each_vector(size, [&](int index, int lanes) {
       const Ints key = kLaneNumbers<Ints> < lanes ? read<Ints>(keys + index) : kExcluded;
