@@ -19,6 +19,7 @@ class Formula:
 FORMULAS = {
     "swiglu": Formula(HALVES),
     "swigluoai": Formula(INTERLEAVED, {"alpha": 1.702, "limit": 7.0}),
+    "swiglu_limit": Formula(HALVES, {"limit": 10.0}),
 }
 
 _FLOAT32_RANGE = (2.0**-126, 2.0**127)

@@ -63,7 +63,17 @@ struct SwigluOai {
   }
 };
 
-using All = std::tuple<Swiglu, SwigluOai>;
+struct SwigluLimit {
+  static constexpr ActivationInfo kInfo{"swiglu_limit", GateLayout::kHalves, {{"limit", 10.0f}}};
+
+  template <class Math, class V>
+  static MOE_KERNEL_INLINE V apply(V gate, V up, const Parameters& parameters) {
+    const float limit = parameters[0];
+    return Swiglu::apply<Math>(at_most(gate, limit), clipped(up, limit), parameters);
+  }
+};
+
+using All = std::tuple<Swiglu, SwigluOai, SwigluLimit>;
 
 }  // namespace formulas
 

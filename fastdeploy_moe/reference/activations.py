@@ -18,9 +18,14 @@ def swigluoai(gate: Array, up: Array, alpha: float, limit: float) -> Array:
     return gate * sigmoid(alpha * gate) * (np.clip(up, -limit, limit) + 1)
 
 
+def swiglu_limit(gate: Array, up: Array, limit: float) -> Array:
+    return swiglu(np.minimum(gate, limit), np.clip(up, -limit, limit))
+
+
 _FORMULAS: dict[str, Callable[..., Array]] = {
     "swiglu": swiglu,
     "swigluoai": swigluoai,
+    "swiglu_limit": swiglu_limit,
 }
 _OPERANDS: dict[str, Callable[[Array], list[Array]]] = {
     HALVES: lambda hidden: np.split(hidden, 2, axis=-1),
