@@ -20,6 +20,11 @@ FORMULAS = {
     "swiglu": Formula(HALVES),
     "swigluoai": Formula(INTERLEAVED, {"alpha": 1.702, "limit": 7.0}),
     "swiglu_limit": Formula(HALVES, {"limit": 10.0}),
+    "swiglu_output_limit": Formula(HALVES, {"limit": 10.0}),
+    "swiglu_soft_cap": Formula(HALVES, {"gate_cap": 4.0, "up_cap": 25.0}),
+    "geglu": Formula(HALVES),
+    "geglu_tanh": Formula(HALVES),
+    "relu2": Formula(UNGATED),
 }
 
 _FLOAT32_RANGE = (2.0**-126, 2.0**127)
