@@ -131,12 +131,13 @@ def paddle_binding(cuda: bool) -> Binding:
 
 
 def dlpack_binding() -> Binding:
-    flags = system_includes(
-        sysconfig.get_path("include"),
-        package_folder("pybind11") / "include",
-        package_folder("torch") / "include/ATen",  # for its copy of dlpack.h
-    )
-    return Binding("dlpack", f"_dlpack_ops{sysconfig.get_config_var('EXT_SUFFIX')}", flags, [])
+    torch = package_folder("torch")
+    # PyTorch's headers include dlpack.h, and the pybind11 that PyTorch itself was built with.
+    flags = system_includes(sysconfig.get_path("include"), torch / "include")
+    suffix = sysconfig.get_config_var("EXT_SUFFIX")
+    link = [f"-L{torch / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"]
+    companion = Binding("dlpack/torch", f"_torch_ops{suffix}", [*flags, "-std=c++20"], link)
+    return Binding("dlpack", f"_dlpack_ops{suffix}", flags, [], companion)
 
 
 def command_line(words: Sequence[str | Path]) -> str:

@@ -56,7 +56,8 @@ def test_positional_arguments(backend, op):
 def test_strided_inputs(backend, op):
     arguments = Problem(biases=True).arguments(op)
     tensors = backend.tensors(arguments)
-    for name in array_names(arguments):
+    in_place = {"gate_weight", "up_gate_proj_weight", "down_proj_weight"}
+    for name in set(array_names(arguments)) - in_place:
         tensors[name] = backend.tensor(arguments[name].repeat(2, axis=-1))[..., ::2]
     assert_same_bits(backend.arrays(backend.launch(op, tensors)), verify(backend, op, arguments))
 

@@ -2,9 +2,9 @@
 
 import contextlib
 import math
-from unittest import mock
 
 import pytest
+from support.backends import allocating_with
 from support.checks import verify
 from support.problems import KERNEL_FORMATS, Problem
 
@@ -44,7 +44,7 @@ def on_islands(torch, at_end):
         start = (ISLAND_BYTES - size) // 256 * 256 if at_end else 0
         return next(unused)[start : start + size].view(dtype).view(shape)
 
-    with mock.patch.object(torch, "empty", empty):
+    with allocating_with(torch, empty):
         yield
 
 

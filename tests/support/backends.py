@@ -36,6 +36,20 @@ def as_tuple(outputs):
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
+def allocating_with(torch, empty):
+    """Has `empty(shape, dtype=, device=)` stand for torch.empty, in C++ as well."""
+
+    class Allocating(torch.utils._python_dispatch.TorchDispatchMode):
+        _should_skip_dynamo = classmethod(lambda _: False)  # which would import it
+
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            if op is torch.ops.aten.empty.memory_format:
+                return empty(arguments[0], dtype=options["dtype"], device=options["device"])
+            return op(*arguments, **options or {})
+
+    return Allocating()
+
+
 class Backend:
     def __init__(self, on_gpu):
         self.on_gpu = on_gpu
@@ -107,7 +121,7 @@ class Backend:
 
 class TorchBackend(Backend):
     framework_name = "torch"
-    modules = ("torch", "fastdeploy_moe._dlpack_ops")
+    modules = ("torch", "fastdeploy_moe._torch_ops")
 
     def has_gpu(self):
         return self.framework.cuda.is_available()
@@ -161,7 +175,7 @@ class TorchBackend(Backend):
             guards.append((bands, fill, f"{dtype} {list(shape)}"))
             return buffer[GUARD_BYTES:-GUARD_BYTES].view(dtype).view(shape)
 
-        with mock.patch.object(torch, "empty", guarded_empty):
+        with allocating_with(torch, guarded_empty):
             yield
         found = torch.stack([bands for bands, _, _ in guards]).cpu().numpy()
         for bands, (_, fill, label) in zip(found, guards, strict=True):
