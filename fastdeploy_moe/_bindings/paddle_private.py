@@ -1,10 +1,15 @@
-"""Keeps a later `to_static` trace from following Paddle's pointers into an earlier, freed one."""
+"""Every use of a name that Paddle does not document."""
 
 from __future__ import annotations
 
+import functools
+import inspect
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import paddle
+from paddle.base.framework import EagerParamBase
 from paddle.jit.dy2static.pir_partial_program import RunnableProgram
 
 _FAILED_PROGRAMS: list[Any] = []
@@ -27,3 +32,134 @@ def _list_values_without_garbage(program: Any) -> list[Any]:
 
 
 RunnableProgram._get_program_all_values = staticmethod(_list_values_without_garbage)
+
+
+def tensor_sharing(array: Any, place: Any = None) -> Any:
+    """On `place`, by default the current device. On the CPU it shares the NumPy array's memory."""
+    tensor = paddle.base.core.eager.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
+    place = place or paddle.framework._current_expected_place()
+    return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)
+
+
+def share_memory(source: Any, target: Any) -> None:
+    source._share_underline_tensor_to(target)
+
+
+def has_values(tensor: Any) -> bool:
+    """False for a parameter made under `LazyGuard`, until it is initialised or set."""
+    return bool(tensor._is_initialized())
+
+
+def amp_is_on() -> bool:
+    core = paddle.base.core
+    return bool(core._get_amp_attrs()._amp_level != core.AmpLevel.O0)
+
+
+class Parameter(EagerParamBase):
+    """A parameter that can stay out of a layer's casts, and can refuse a distributed checkpoint."""
+
+    keeps_dtype = False
+
+    @classmethod
+    def adopt(cls, parameter: Any) -> Any:
+        """Gives a plain parameter this class in place, so that it stays the caller's object."""
+        if type(parameter) is EagerParamBase or isinstance(parameter, Parameter):
+            parameter.__class__ = cls
+        return parameter
+
+    def _to(self, device: Any = None, dtype: Any = None, *rest: Any, **keywords: Any) -> Any:
+        # An enclosing layer's astype() casts each parameter through this.
+        return super()._to(device, None if self.keeps_dtype else dtype, *rest, **keywords)
+
+    def to(self, *arguments: Any, **keywords: Any) -> Any:
+        return (self.detach() if self.keeps_dtype else super()).to(*arguments, **keywords)
+
+    def distributed_target(self, key: str, targets: Mapping[str, Any], saved: Any) -> Any:
+        """What `paddle.distributed.load_state_dict` is to write to, asked before it writes any.
+
+        `saved` gives the shape and the dtype's name for each key of the checkpoint.
+        """
+        return self
+
+
+class Layer(paddle.nn.Layer):
+    """A layer that hears of loads and casts, also of those that an enclosing layer makes."""
+
+    def before_load(self, state: Mapping[str, Any]) -> None:
+        """Gets what `set_state_dict` has for this layer, before it changes any layer."""
+
+    def before_cast(self, dtype: Any) -> None:
+        """Called by `to()`, `bfloat16()`, `amp.decorate()` and the like."""
+
+    def own_parameters(self) -> dict[str, Any]:
+        return {name: value for name, value in self._parameters.items() if value is not None}
+
+    def share_members_with(self, other: Layer) -> None:
+        """The other's parameters, buffers and sublayers become this layer's too."""
+        members = "_parameters", "_buffers", "_non_persistable_buffer_names_set", "_sub_layers"
+        vars(self).update({name: vars(other)[name] for name in members})
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        *rest: Any,
+        **keywords: Any,
+    ) -> Any:
+        # An enclosing layer's set_state_dict calls nothing of ours but this, to list the
+        # parameters, and then skips those that do not fit. Only its frame has the new state.
+        frame: Any = sys._getframe()
+        while frame and frame.f_code.co_name == "_state_dict_impl":
+            frame = frame.f_back
+        prefix = structured_name_prefix
+        if frame and frame.f_code is _SET_STATE_DICT:
+            state = frame.f_locals["state_dict"]
+            if frame.f_locals["use_structured_name"]:
+                keys = {key.removeprefix(prefix): key for key in state if key.startswith(prefix)}
+            else:
+                keys = {name: value.name for name, value in self.own_parameters().items()}
+            self.before_load({name: state[key] for name, key in keys.items() if key in state})
+        return super()._state_dict_impl(destination, include_sublayers, prefix, *rest, **keywords)
+
+    def _apply(self, func: Any, device: Any, dtype: Any, *rest: Any, **keywords: Any) -> None:
+        def convert(tensor: Any, device: Any, dtype: Any, blocking: Any) -> Any:
+            keeps_dtype = isinstance(tensor, Parameter) and tensor.keeps_dtype
+            return func(tensor, device, None if keeps_dtype else dtype, blocking)
+
+        if dtype is not None:
+            self.before_cast(dtype)
+        super()._apply(convert, device, dtype, *rest, **keywords)
+
+
+_SET_STATE_DICT = inspect.unwrap(paddle.nn.Layer.set_state_dict).__code__
+
+
+def _consult_parameters_in_distributed_loads() -> None:
+    """That load copies whatever overlaps, in whatever dtype, and calls nothing of a layer's."""
+    module: Any = sys.modules[paddle.distributed.load_state_dict.__module__]
+    if (find_files := getattr(module, "get_rank_to_files", None)) is None:
+        return
+
+    @functools.wraps(find_files)
+    def consulting(metadata_list: Any, files: Any, targets: Any, *rest: Any, **more: Any) -> Any:
+        ours = {key: value for key, value in targets.items() if isinstance(value, Parameter)}
+        saved = {
+            key: (getattr(chunk, "global_shape", None) or chunk.local_shape, chunk.dtype)
+            for metadata in (metadata_list if ours else ())
+            for key, (chunk, *_) in metadata.state_dict_metadata.items()
+        }
+        try:
+            targets.update(
+                {k: value.distributed_target(k, ours, saved) for k, value in ours.items()}
+            )
+        except ValueError:
+            if hasattr(module, "_metadata_manager"):  # or the next load would take it for its own
+                module._metadata_manager.clear()
+            raise
+        return find_files(metadata_list, files, targets, *rest, **more)
+
+    module.get_rank_to_files = consulting
+
+
+_consult_parameters_in_distributed_loads()
