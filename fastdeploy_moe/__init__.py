@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import incubate
+from . import distributed, incubate
 from ._bindings import HAS_PADDLE
 from .activations import Activation
 from .experts import ExpertWeights
@@ -25,6 +25,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Activation",
     "ExpertWeights",
+    "distributed",
     "fused_expert_moe",
     "incubate",
     "moe_align_block_size",

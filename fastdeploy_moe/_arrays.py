@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and FP8)
@@ -14,9 +17,28 @@ Array = NDArray[Any]
 _CACHE_LINE = 64
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike, make: Any = np.empty) -> Array:
     """NumPy aligns to 16 bytes, with which every vector load would straddle two cache lines."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    buffer = np.empty(size + _CACHE_LINE, np.uint8)
+    buffer: Array = make(size + _CACHE_LINE, np.uint8)
     start = -buffer.ctypes.data % _CACHE_LINE
     return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+def stack_experts(
+    work: Callable[[int], Mapping[str, Array]], experts: int, label: str
+) -> dict[str, Array]:
+    """Stacks the arrays that `work` makes for each expert, on all cores, with a progress bar."""
+    from huggingface_hub.utils.tqdm import tqdm  # slow to import; honours HF_HUB_DISABLE_...
+
+    stacks: dict[str, Array] = {}
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = pool.map(work, range(experts))
+        for expert, parts in enumerate(tqdm(results, label, experts, leave=False, unit="expert")):
+            stacks = stacks or {
+                name: aligned_empty((experts, *part.shape), part.dtype)
+                for name, part in parts.items()
+            }
+            for name, part in parts.items():
+                stacks[name][expert] = part
+    return stacks

@@ -23,7 +23,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))  # for a checkout that
 import fastdeploy_moe as moe
 from fastdeploy_moe import reference
 from fastdeploy_moe.checkpoints import Block
-from fastdeploy_moe.shares import Share
+from fastdeploy_moe.distributed import Shard
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = Path(__file__).parents[1] / "examples/text.txt"
@@ -67,7 +67,7 @@ def check_layers(model_id: str) -> list[bool]:
 
 def write_slice(model_id: str, index: int, file: Path) -> None:
     block = Block(model_id, index)
-    arrays = block.read("bfloat16", Share.of(block.config, rank=0, ranks=4, mode="tensor"))
+    arrays = block.read("bfloat16", Shard.of(block.config, rank=0, ranks=4, mode="tensor"))
     x = list(blocks_and_inputs(model_id))[index][1][0].numpy()
     arrays["x"] = x.astype("bfloat16")
     arrays["logits"] = x @ arrays.pop("gate_weight")

@@ -11,9 +11,9 @@ import paddle
 
 from .._bindings import Tensor
 from .._bindings.library import kernel_path
-from .._weights import to_array, to_tensor
 from ..config import FP8
 from ..layer import FusedMoE
+from ..layer.weights import to_array, to_tensor
 from ..reference import row_errors
 from ..reference.layer import layer_output
 

@@ -1,6 +1,12 @@
 """One layer spread over the ranks of a `paddle.distributed` group."""
 
-from ..balancing import balanced_placement
-from .layer import ShardedMoE
+from .._bindings import HAS_PADDLE
+from .placement import balanced_placement
+from .shards import Shard
 
-__all__ = ["ShardedMoE", "balanced_placement"]
+__all__ = ["Shard", "balanced_placement"]
+
+if HAS_PADDLE:
+    from .layer import ShardedMoE
+
+    __all__ += ["ShardedMoE"]

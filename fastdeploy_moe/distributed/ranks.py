@@ -19,7 +19,7 @@ from .._bindings import Tensor
 # Reports have one size, so that ranks which are out of step can still tell each other so.
 _REPORT_BYTES = 4096
 _BYTES_PER_COUNT = 16
-_LONGEST_FACT = 80
+_LONGEST_FACT = 120
 _LONGEST_ERROR = 600
 
 

@@ -2,33 +2,45 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
+import numpy as np
 import paddle
 
-from .. import checkpoints
 from .._arrays import Array
-from .._bindings import Tensor, errors_rename
-from .._bindings.paddle import match_dtype
-from .._weights import PinnedWeight, Weight, to_array, to_tensor
-from ..balancing import count_load
-from ..config import FP8, MATRICES, PARAMETERS, ROUTER_PARAMETERS, SCALES, LayerConfig, dtype_name
-from ..ops import moe_experts, moe_route, moe_shared_expert, router_logits
-from . import quantization
+from .._bindings import Tensor
+from .._bindings.paddle import graph_op, match_dtype
+from .._bindings.paddle_private import amp_is_on
+from ..activations import Activation
+from ..config import (
+    EXPERT_FIELDS,
+    MATRICES,
+    PARAMETERS,
+    SHARED,
+    LayerConfig,
+    LayerFormats,
+    dtype_name,
+)
+from ..experts import ExpertWeights
+from ..formats import weight_format
+from ..ops import moe_block, moe_experts, moe_route, router_logits
+from . import fitting
+from .holder import ParameterHolder, specs_of
+from .sources import Source
+from .weights import as_array, new_weight, to_array, to_tensor
 
-if TYPE_CHECKING:
-    from ..distributed import ShardedMoE
 
-
-class FusedMoE(paddle.nn.Layer):
+class FusedMoE(ParameterHolder):
     """A Mixture-of-Experts block for inference, from [T,H] or [B,S,H] to the same shape.
 
     The arguments become attributes. A parameter that the options do not call for is None.
     """
+
+    # The class that `shard()` makes. It is built on this one, and enters itself here.
+    _sharded: ClassVar[Any]
+    _has_own_route: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -41,233 +53,283 @@ class FusedMoE(paddle.nn.Layer):
         use_correction_bias: bool = False,
         n_group: int = 1,
         topk_group: int = 1,
+        group_score: str = "top2",
         renormalize: bool = True,
         routed_scaling_factor: float = 1.0,
-        shared_intermediate_size: int = 0,
-        activation: str = "swiglu",
+        activation: Activation | str = "swiglu",
         with_bias: bool = False,
+        shared_intermediate_size: int = 0,
+        shared_activation: Activation | str | None = None,
+        shared_expert_gate: bool = False,
+        batch_invariant: bool = False,
         dtype: Any = "bfloat16",
+        quant_method: str = "none",
+        group_size: int | None = None,
+        shared_quant_method: str | None = None,
     ) -> None:
-        self._configure(
-            LayerConfig(
-                hidden_size,
-                moe_intermediate_size,
-                num_experts,
-                top_k,
-                scoring,
-                use_correction_bias,
-                n_group,
-                topk_group,
-                renormalize,
-                routed_scaling_factor,
-                shared_intermediate_size,
-                activation,
-                with_bias,
-            )
+        config = LayerConfig(
+            hidden_size,
+            moe_intermediate_size,
+            num_experts,
+            top_k,
+            scoring=scoring,
+            use_correction_bias=use_correction_bias,
+            n_group=n_group,
+            topk_group=topk_group,
+            group_score=group_score,
+            renormalize=renormalize,
+            routed_scaling_factor=routed_scaling_factor,
+            activation=activation,
+            with_bias=with_bias,
+            shared_intermediate_size=shared_intermediate_size,
+            shared_activation=shared_activation,
+            shared_expert_gate=shared_expert_gate,
+            batch_invariant=batch_invariant,
         )
-        dtype = dtype_name(dtype)
-        shapes = self.config.parameter_shapes()
-        self._hold({name: _random_weight(name, shape, dtype) for name, shape in shapes.items()})
+        routed = weight_format(quant_method, group_size)
+        same = shared_quant_method in (None, *routed.names)
+        formats = LayerFormats(routed, routed if same else weight_format(str(shared_quant_method)))
+        self._start(config, formats, dtype_name(dtype))
+        specs = config.parameter_specs(formats)
+        weights = {
+            name: new_weight(
+                name,
+                spec,
+                self._last_dtype,
+                name.startswith(MATRICES) and formats.of(name).is_quantized,
+            )
+            for name, spec in specs.items()
+        }
+        for name in filter(weights.__contains__, PARAMETERS):
+            self._set_parameter(name, weights[name], specs)
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        cls._has_own_route = cls.route is not FusedMoE.route
+
+    @classmethod
+    def from_tensors(
+        cls,
+        gate_weight: Tensor,
+        up_gate_proj_weight: Tensor,
+        down_proj_weight: Tensor,
+        *,
+        top_k: int,
+        quant_method: str = "none",
+        shared_quant_method: str | None = None,
+        dtype: Any = None,
+        **more: Any,
+    ) -> FusedMoE:
+        """A layer whose parameters are these tensors' memory, and whose sizes are theirs.
+
+        `more` are further parameters, by their names, and options of the constructor.
+        """
+        tensors = {name: more.pop(name) for name in PARAMETERS if name in more}
+        tensors = {name: value for name, value in tensors.items() if value is not None} | {
+            "gate_weight": gate_weight,
+            "up_gate_proj_weight": up_gate_proj_weight,
+            "down_proj_weight": down_proj_weight,
+        }
+        for name, value in tensors.items():
+            if not isinstance(value, paddle.Tensor):
+                raise TypeError(f"{name} must be a Paddle tensor, but is {type(value).__name__}")
+        config, formats, dtype = fitting.describe(
+            specs_of(tensors), quant_method, shared_quant_method, dtype, top_k=top_k, **more
+        )
+        return cls._assemble(config, formats, dtype, tensors)
 
     @classmethod
     def from_pretrained(
         cls,
         source: str | os.PathLike[str],
-        layer: int,
+        layer: int | None = None,
         *,
-        dtype: Any = "bfloat16",
+        dtype: Any = None,
+        quant_method: str | None = None,
+        group_size: int | None = None,
         revision: str | None = None,
         shard: str | None = None,
         group: Any = None,
         placement: Sequence[int] | None = None,
-    ) -> FusedMoE:
-        """Loads the MoE block of decoder layer `layer` from a folder or a Hugging Face model id.
+    ) -> Any:
+        """Loads the MoE block of a model's decoder layer `layer`, or else a saved layer.
 
-        With `shard`, one of the modes of `shard()`, it reads only this rank's share.
+        `source` is a folder or a Hugging Face model id. With `quant_method`, each expert is
+        quantised as it is read. With `shard`, a mode of `shard()`, only this rank's part is read.
         """
+
+        def open_source() -> Source:
+            return Source(source, layer, revision, dtype, quant_method, group_size)
+
         if shard is not None:
-            return _sharded_class()._load(source, layer, revision, dtype, group, shard, placement)
+            return cls._sharded.load(cls, open_source, group, shard, placement)
         if group is not None or placement is not None:
             raise ValueError("group and placement need shard to name a mode, but it is None")
-        block = checkpoints.Block(source, layer, revision)
-        return cls._from_checkpoint(block.config, block.read(dtype_name(dtype)))
+        found = open_source()
+        return cls._assemble(found.config, found.formats, found.dtype, to_tensors(found.read()))
 
-    def quantize(self, quant_method: str, *, group_size: int = -1) -> FusedMoE:
-        """A new layer whose experts are quantised, the shared one too. The router stays float32."""
-        if self.quant_method != "none":
-            raise ValueError(f"this layer is already quantised, with {self.quant_method}")
-        quantization.check_method(self.config, quant_method, group_size)
+    def quantize(self, quant_method: str, *, group_size: int | None = None) -> FusedMoE:
+        """A copy whose experts are quantised, the shared one too. The router stays as it is."""
+        if self._formats.routed.is_quantized:
+            raise ValueError(f"this layer is already quantised, with {self._formats.routed}")
+        record = weight_format(quant_method, group_size)
+        shared = self._formats.shared
+        formats = LayerFormats(record, shared if shared.is_quantized else record)
+        self.config.check_sizes(formats)
+        self._check_parts()
         tensors = {}
-        for name, weight in self.named_parameters():
-            if name in MATRICES:
-                tensors[name], tensors[f"{name}_scale"] = quantization.quantize_matrices(
-                    name, weight.detach(), quant_method, group_size
-                )
-            else:
-                tensors[name] = copy.deepcopy(weight.detach())
-        return self._assemble(self.config, tensors, quant_method)
+        for name, weight in self._tensors().items():
+            if name in MATRICES and not self._formats.of(name).is_quantized:
+                tensors |= to_tensors(record.quantize_stack(name, as_array(weight)), weight.place)
+        return self._copy_with(self.config, formats, tensors)
 
     def shard(
         self, group: Any = None, *, mode: str = "expert", placement: Sequence[int] | None = None
-    ) -> FusedMoE:
-        """A new layer with this rank's share. Every rank of the group must make the call.
+    ) -> Any:
+        """A `ShardedMoE` with a copy of this rank's part. Every rank of the group must call it.
 
         `mode` is "expert", "tensor" or "all_to_all", and `placement` gives each expert's rank.
         """
-        return _sharded_class()(self, group, mode=mode, placement=placement)
+        return self._sharded(self, group, mode=mode, placement=placement)
 
     def expert_load(self, topk_idx: Tensor) -> Tensor:
         """int64 [E]: how many of the slots in `topk_idx` go to each expert."""
-        return to_tensor(count_load(to_array(topk_idx), self.num_experts), topk_idx.place)
-
-    @property
-    def config(self) -> LayerConfig:
-        return LayerConfig(*(getattr(self, f.name) for f in dataclasses.fields(LayerConfig)))
+        ids, experts = to_array(topk_idx), self.num_experts
+        if ids.dtype not in (np.int32, np.int64):
+            raise TypeError(f"topk_idx must be int32 or int64, but is {ids.dtype}")
+        if ids.max(initial=0) >= experts:
+            raise ValueError(f"topk_idx must be below the {experts} experts, but holds {ids.max()}")
+        return to_tensor(np.bincount(ids[ids >= 0], minlength=experts), topk_idx.place)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights: int32 and float32, both [T,k]."""
-        return self._choose(router_logits(x, self.gate_weight, self.gate_bias))
+        logits = router_logits(x, self.gate_weight, self.gate_bias)
+        return moe_route(logits, **self._routing())
 
     def forward(
         self, x: Tensor, topk_idx: Tensor | None = None, topk_weight: Tensor | None = None
     ) -> Tensor:
         """With topk_idx and topk_weight, replays that routing instead of asking the router."""
+        cast = self._as_input(x)
         if topk_idx is None and topk_weight is None:
-            topk_idx, topk_weight = self.route(x)
-        x = self._as_input(x)
-        return self._routed_experts(
-            x, topk_idx, topk_weight, self._shared_expert(x), self.expert_map
+            if cast.dtype == x.dtype and not self._has_own_route:
+                return moe_block(
+                    x,
+                    self.gate_weight,
+                    self._routed_experts(),
+                    gate_bias=self.gate_bias,
+                    shared=self._shared_expert() if self.shared_intermediate_size else None,
+                    shared_gate_weight=self.shared_gate_weight,
+                    expert_map=self.expert_map,
+                    batch_invariant=self.batch_invariant,
+                    **self._routing(),
+                )
+            topk_idx, topk_weight = self.route(x)  # under AMP, before x is rounded
+        return self._routed_output(
+            cast, topk_idx, topk_weight, self.expert_map, self._shared_output(cast)
         )
 
-    def astype(self, dtype: Any = None) -> FusedMoE:
-        # In Paddle 3.3 the inherited method casts nothing.
-        self.to(dtype=dtype_name(dtype))
-        return self
-
     def extra_repr(self) -> str:
-        options = {
-            field.name: getattr(self, field.name)
-            for field in dataclasses.fields(LayerConfig)
-            if getattr(self, field.name) != field.default
-        }
-        options["quant_method"] = self.quant_method
-        return ", ".join(f"{name}={value!r}" for name, value in options.items())
-
-    @classmethod
-    def _from_checkpoint(cls, config: LayerConfig, arrays: Mapping[str, Array]) -> FusedMoE:
-        tensors = {name: to_tensor(array) for name, array in arrays.items()}
-        return cls._assemble(config, tensors, FP8 if "down_proj_weight_scale" in arrays else "none")
+        return fitting.summary(self.config, self._formats)
 
     @classmethod
     def _assemble(
-        cls, config: LayerConfig, tensors: Mapping[str, Tensor], quant_method: str
+        cls,
+        config: LayerConfig,
+        formats: LayerFormats,
+        dtype: str,
+        tensors: Mapping[str, Tensor],
+        experts: int | None = None,
     ) -> FusedMoE:
         """A layer that holds these tensors themselves, with no random ones made first."""
         layer = cls.__new__(cls)
-        layer._configure(config, quant_method)
+        layer._start(config, formats, dtype, experts)
         layer._hold(tensors)
         return layer
 
-    @errors_rename(gating_output="the layer (num_experts)")
-    def _configure(self, config: LayerConfig, quant_method: str = "none") -> None:
+    def _start(
+        self, config: LayerConfig, formats: LayerFormats, dtype: str, experts: int | None = None
+    ) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("create FusedMoE in dynamic mode, then export it with paddle.jit")
         super().__init__()
-        self.__dict__.update(dataclasses.asdict(config), **dict.fromkeys(PARAMETERS))
-        self.quant_method = quant_method
-        self.expert_map: Tensor | None = None  # only a rank's share has one
+        self._configure(config, formats, dtype, experts)
         # Refuses bad routing options before any weight is allocated.
-        self._choose(paddle.empty([0, config.num_experts], "float32"))
+        moe_route(paddle.empty([0, config.num_experts], "float32"), **self._routing())
 
-    def _hold(self, tensors: Mapping[str, Tensor]) -> None:
-        pinned = {*ROUTER_PARAMETERS, *(SCALES if self.quant_method == FP8 else ())}
-        for name in filter(tensors.__contains__, PARAMETERS):
-            keeps_dtype = name in pinned or f"{name}_scale" in tensors
-            setattr(self, name, (PinnedWeight if keeps_dtype else Weight).holding(tensors[name]))
-        # Kept as plain values, because SOT breaks its graph to compare a tensor with None.
-        self._has_shared_expert = "shared_down_proj_weight" in tensors
-        # An FP8 checkpoint may leave its shared expert unquantised.
-        quantized = "shared_down_proj_weight_scale" in tensors
-        self._shared_quant_method = self.quant_method if quantized else "none"
+    def _routing(self) -> dict[str, Any]:
+        return {
+            "top_k": self.top_k,
+            "scoring": self.scoring,
+            "correction_bias": self.gate_correction_bias,
+            "n_group": self.n_group,
+            "topk_group": self.topk_group,
+            "group_score": self.group_score,
+            "renormalize": self.renormalize,
+            "routed_scaling_factor": self.routed_scaling_factor,
+        }
 
-    def _apply(self, func: Any, *arguments: Any, **keywords: Any) -> None:
-        # to(), bfloat16() and amp.decorate() all cast through this, also on an enclosing layer.
-        def convert(tensor: Tensor, device: Any, dtype: Any, blocking: Any) -> Any:
-            dtype = None if isinstance(tensor, PinnedWeight) else dtype
-            return func(tensor, device, dtype, blocking)
+    def _routed_experts(self) -> ExpertWeights:
+        return self._experts("", self._quant_method, self.activation)
 
-        super()._apply(convert, *arguments, **keywords)
+    def _shared_expert(self) -> ExpertWeights:
+        own = self.shared_activation
+        return self._experts(
+            SHARED, self._shared_quant_method, self.activation if own is None else own
+        )
+
+    def _experts(self, prefix: str, quant_method: str, activation: Any) -> ExpertWeights:
+        tensors = {field: getattr(self, name) for field, name in EXPERT_FIELDS[prefix]}
+        return ExpertWeights(**tensors, quant_method=quant_method, activation=activation)
 
     def _as_input(self, x: Tensor) -> Tensor:
-        if self.quant_method == FP8:  # whose weights and scales serve any dtype
-            return x
-        like = self.down_proj_weight if self.quant_method == "none" else self.down_proj_weight_scale
-        return match_dtype(x, like)
+        if self._dtype_witness is None:  # FP8 weights and their scales serve any dtype
+            return _cast_under_amp(x, self._last_dtype)
+        return match_dtype(x, getattr(self, self._dtype_witness))
 
-    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return moe_route(
-            logits,
-            self.top_k,
-            scoring=self.scoring,
-            correction_bias=self.gate_correction_bias,
-            n_group=self.n_group,
-            topk_group=self.topk_group,
-            renormalize=self.renormalize,
-            routed_scaling_factor=self.routed_scaling_factor,
-        )
-
-    def _shared_expert(self, x: Tensor) -> Tensor | None:
-        if not self._has_shared_expert:
+    def _shared_output(self, x: Tensor) -> Tensor | None:
+        if not self.shared_intermediate_size:
             return None
-        return moe_shared_expert(
-            x,
-            self.shared_up_gate_proj_weight,
-            self.shared_down_proj_weight,
-            up_gate_proj_scale=self.shared_up_gate_proj_weight_scale,
-            down_proj_scale=self.shared_down_proj_weight_scale,
-            quant_method=self._shared_quant_method,
-            activation=self.activation,
-        )
+        # Routing among one expert gives its id, and as its weight the gate's sigmoid, or else 1.
+        if self.shared_expert_gate:
+            ids, weights = moe_route(
+                router_logits(x, self.shared_gate_weight), 1, scoring="sigmoid"
+            )
+        else:
+            ids, weights = _whole_weight_on_one_expert(x)
+        shared = self._shared_expert()
+        return moe_experts(x, ids, weights, shared, batch_invariant=self.batch_invariant)
 
-    def _routed_experts(
+    def _routed_output(
         self,
         x: Tensor,
         topk_idx: Tensor,
         topk_weight: Tensor,
-        shared_output: Tensor | None,
         expert_map: Tensor | None,
+        shared_output: Tensor | None = None,
     ) -> Tensor:
         return moe_experts(
             x,
             topk_idx,
             topk_weight,
-            self.up_gate_proj_weight,
-            self.down_proj_weight,
-            up_gate_proj_bias=self.up_gate_proj_bias,
-            down_proj_bias=self.down_proj_bias,
-            up_gate_proj_scale=self.up_gate_proj_weight_scale,
-            down_proj_scale=self.down_proj_weight_scale,
-            quant_method=self.quant_method,
-            activation=self.activation,
+            self._routed_experts(),
             expert_map=expert_map,
             shared_output=shared_output,
+            batch_invariant=self.batch_invariant,
         )
 
 
-def _sharded_class() -> type[ShardedMoE]:
-    from ..distributed import ShardedMoE  # a subclass, so it cannot be imported first
-
-    return ShardedMoE
+def to_tensors(arrays: Mapping[str, Array], place: Any = None) -> dict[str, Tensor]:
+    return {name: to_tensor(array, place) for name, array in arrays.items()}
 
 
-def _random_weight(name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
-    # A matrix keeps its input's variance. The router starts with no preference among experts.
-    bound = (3 / shape[-2]) ** 0.5 if name.endswith("weight") else 0.01
-    initializers = paddle.nn.initializer
-    return paddle.create_parameter(
-        list(shape),
-        "float32" if name in ROUTER_PARAMETERS else dtype,
-        default_initializer=(
-            initializers.Constant() if name == "gate_bias" else initializers.Uniform(-bound, bound)
-        ),
-    ).detach()
+@graph_op
+def _cast_under_amp(x: Tensor, dtype: str) -> Tensor:
+    match_dtype(x, x)  # refuses what is no tensor
+    return x.astype(dtype) if amp_is_on() else x
+
+
+@graph_op
+def _whole_weight_on_one_expert(x: Tensor) -> tuple[Tensor, Tensor]:
+    shape = [*paddle.shape(x)[:-1].unbind(), 1] if -1 in x.shape else [*x.shape[:-1], 1]
+    return paddle.zeros(shape, "int32"), paddle.ones(shape, "float32")

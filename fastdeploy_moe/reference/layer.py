@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from ..config import LayerConfig
+from ..config import SHARED, LayerConfig, expert_weights
 from .arrays import Array, real_rows
 from .experts import moe_experts, moe_shared_expert
-from .routing import moe_route
+from .routing import moe_route, sigmoid
 
 
 def layer_route(
@@ -20,34 +20,27 @@ def layer_route(
         topk_group=config.topk_group,
         renormalize=config.renormalize,
         routed_scaling_factor=config.routed_scaling_factor,
+        group_score=config.group_score,
     )
 
 
 def layer_output(
-    config: LayerConfig, parameters: Mapping[str, Array], x: Array, quant_method: str = "none"
+    config: LayerConfig,
+    parameters: Mapping[str, Array],
+    x: Array,
+    quant_method: str = "none",
+    shared_quant_method: str | None = None,
 ) -> Array:
+    """By default the shared expert has the routed ones' format, unless it has no scales."""
     shared_output = None
     if config.shared_intermediate_size:
-        scale = parameters.get("shared_up_gate_proj_weight_scale")
-        shared_output = moe_shared_expert(
-            x,
-            parameters["shared_up_gate_proj_weight"],
-            parameters["shared_down_proj_weight"],
-            up_gate_proj_scale=scale,
-            down_proj_scale=parameters.get("shared_down_proj_weight_scale"),
-            quant_method="none" if scale is None else quant_method,
-            activation=config.activation,
-        )
-    return moe_experts(
-        x,
-        *layer_route(config, parameters, x),
-        parameters["up_gate_proj_weight"],
-        parameters["down_proj_weight"],
-        up_gate_proj_bias=parameters.get("up_gate_proj_bias"),
-        down_proj_bias=parameters.get("down_proj_bias"),
-        up_gate_proj_scale=parameters.get("up_gate_proj_weight_scale"),
-        down_proj_scale=parameters.get("down_proj_weight_scale"),
-        quant_method=quant_method,
-        activation=config.activation,
-        shared_output=shared_output,
-    )
+        if shared_quant_method is None:
+            has_scales = "shared_down_proj_weight_scale" in parameters
+            shared_quant_method = quant_method if has_scales else "none"
+        activation = config.shared_activation or config.activation
+        shared = expert_weights(SHARED, parameters, shared_quant_method, activation)
+        shared_output = real_rows(moe_shared_expert(x, shared))
+        if config.shared_expert_gate:
+            shared_output *= sigmoid(real_rows(x) @ real_rows(parameters["shared_gate_weight"]))
+    experts = expert_weights("", parameters, quant_method, config.activation)
+    return moe_experts(x, *layer_route(config, parameters, x), experts, shared_output=shared_output)

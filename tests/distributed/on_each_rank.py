@@ -121,7 +121,7 @@ def test_a_split_that_breaks_a_quantised_block_is_refused():
     layer = make_layer(64, shared_intermediate_size=0)
     with pytest.raises(ValueError, match="only at multiples of 64"):
         layer.quantize("weight_only_int8").shard(mode="tensor")
-    with pytest.raises(ValueError, match=r"this rank's share.*multiple of 64"):
+    with pytest.raises(ValueError, match=r"this rank's shard.*multiple of 64"):
         layer.shard(mode="tensor").quantize("weight_only_int8")
 
 
@@ -324,8 +324,8 @@ def test_a_mistake_on_one_rank_raises_on_all_and_the_next_call_works(mode, mista
     if RANK == 0 and mistake == "topk_idx":
         ids = [0, EXPERTS]
     if RANK == 0 and mistake == "share":
-        mistaken.set_state_dict(sharded.state_dict() | {"share_rank": tensor(ints([1]))})
-    message = {"x": "127", "topk_idx": "topk_idx", "share": "holds the share of rank 1"}[mistake]
+        mistaken.share_rank.set_value(ints([1]))
+    message = {"x": "127", "topk_idx": "topk_idx", "share": "the shard of rank 1"}[mistake]
     error, origin = (ValueError, "") if RANK == 0 else (RuntimeError, "rank 0 could not call.*")
     with pytest.raises(error, match=origin + message):
         mistaken(tensor(x), topk_idx=tensor(ints([ids])), topk_weight=paddle.ones([1, 2]))

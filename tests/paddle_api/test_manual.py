@@ -38,7 +38,7 @@ def test_examples(page, tmp_path, monkeypatch):
 def test_signatures():
     text = " ".join(" ".join(block for page in PAGES for block in blocks(page, "text")).split())
     for module in (fastdeploy_moe, fastdeploy_moe.incubate):
-        for name in set(module.__all__) - {"incubate", "library_path"}:
+        for name in set(module.__all__) - {"distributed", "incubate", "library_path"}:
             signature = inspect.signature(getattr(module, name))
             bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
             assert name + str(inspect.Signature(bare)).replace("'", '"') in text

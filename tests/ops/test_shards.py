@@ -1,4 +1,4 @@
-"""The ranks' shares, run one after another, add up to the whole layer. Needs no Paddle."""
+"""The ranks' shards, run one after another, add up to the whole layer. Needs no Paddle."""
 
 import numpy as np
 import pytest
@@ -6,23 +6,27 @@ from support.checks import assert_rows_close, tolerance_of
 from support.problems import QUANTIZED_FORMATS, Problem
 
 from fastdeploy_moe import reference
-from fastdeploy_moe.balancing import balanced_placement
-from fastdeploy_moe.config import LayerConfig
-from fastdeploy_moe.shares import Share
+from fastdeploy_moe.config import LayerConfig, LayerFormats
+from fastdeploy_moe.distributed import Shard, balanced_placement
+from fastdeploy_moe.formats import weight_format
 
 
-def share_of(arguments, share):
+def shard_of(arguments, shard, formats):
     """moe_experts' arguments for one rank."""
-    local = arguments | {"expert_map": share.expert_map}
+    local = arguments | {"expert_map": shard.expert_map}
     for argument, value in arguments.items():
         if "proj" in argument and value is not None:
             name = argument.replace("_scale", "_weight_scale")
-            held = share.holds(name)
-            local[argument] = share.take(name, value, arguments["quant_method"]) if held else None
+            held = shard.holds(name)
+            local[argument] = shard.take(name, value, formats) if held else None
     return local
 
 
-def shares_of(problem, ranks, mode, placement=None, shared_width=0):
+def formats_of(problem):
+    return LayerFormats(*[weight_format(problem.quant_method, problem.group_size)] * 2)
+
+
+def shards_of(problem, ranks, mode, placement=None, shared_width=0):
     config = LayerConfig(
         problem.hidden,
         problem.width,
@@ -31,13 +35,17 @@ def shares_of(problem, ranks, mode, placement=None, shared_width=0):
         shared_intermediate_size=shared_width,
         activation=problem.activation,
     )
-    formats = problem.quant_method, problem.group_size
-    return [Share.of(config, rank, ranks, mode, placement, *formats) for rank in range(ranks)]
+    return [
+        Shard.of(config, rank, ranks, mode, placement, formats_of(problem)) for rank in range(ranks)
+    ]
 
 
-def assert_shares_add_up(backend, problem, shares):
+def assert_shards_add_up(backend, problem, shards):
     arguments = problem.arguments("moe_experts")
-    parts = [backend.call("moe_experts", share_of(arguments, share)) for share in shares]
+    parts = [
+        backend.call("moe_experts", shard_of(arguments, shard, formats_of(problem)))
+        for shard in shards
+    ]
     total = np.sum(parts, axis=0, dtype=np.float32).astype(problem.dtype)
     assert_rows_close(total, reference.moe_experts(**arguments), tolerance_of(backend, arguments))
 
@@ -53,8 +61,8 @@ def assert_shares_add_up(backend, problem, shares):
     ],
     ids=str,
 )
-def test_shares_add_up(backend, mode, problem, ranks):
-    assert_shares_add_up(backend, problem, shares_of(problem, ranks, mode))
+def test_shards_add_up(backend, mode, problem, ranks):
+    assert_shards_add_up(backend, problem, shards_of(problem, ranks, mode))
 
 
 @pytest.mark.parametrize(("quant_method", "group_size"), QUANTIZED_FORMATS)
@@ -62,15 +70,15 @@ def test_shares_add_up(backend, mode, problem, ranks):
     ("mode", "activation", "width"),
     [("expert", "swiglu", 128), ("tensor", "swiglu", 640), ("tensor", "swigluoai", 448)],
 )
-def test_quantised_shares_add_up(backend, quant_method, group_size, mode, activation, width):
+def test_quantised_shards_add_up(backend, quant_method, group_size, mode, activation, width):
     problem = Problem(9, 192, width, experts=5, activation=activation, biases=True)
     problem = problem.but(quant_method=quant_method, group_size=group_size)
-    assert_shares_add_up(backend, problem, shares_of(problem, 3, mode))
+    assert_shards_add_up(backend, problem, shards_of(problem, 3, mode))
 
 
 def test_any_placement_adds_up(backend):
     problem = Problem(20, experts=5, biases=True)
-    assert_shares_add_up(backend, problem, shares_of(problem, 3, "expert", [2, 0, 2, 1, 0]))
+    assert_shards_add_up(backend, problem, shards_of(problem, 3, "expert", [2, 0, 2, 1, 0]))
 
 
 @pytest.mark.parametrize(
@@ -84,9 +92,9 @@ def test_any_placement_adds_up(backend):
     ],
 )
 def test_widths_are_round_where_that_costs_little(width, ranks, widths):
-    shares = shares_of(Problem(width=width), ranks, "tensor")
-    assert [len(share.width) for share in shares] == widths
-    assert [column for share in shares for column in share.width] == list(range(width))
+    shards = shards_of(Problem(width=width), ranks, "tensor")
+    assert [len(shard.width) for shard in shards] == widths
+    assert [column for shard in shards for column in shard.width] == list(range(width))
 
 
 @pytest.mark.parametrize(
@@ -98,8 +106,8 @@ def test_widths_are_round_where_that_costs_little(width, ranks, widths):
     ],
 )
 def test_a_shared_expert_that_cannot_reach_every_rank(quant_method, shared_width, widths):
-    shares = shares_of(Problem(quant_method=quant_method), 3, "expert", shared_width=shared_width)
-    assert [len(share.shared_width) for share in shares] == widths
+    shards = shards_of(Problem(quant_method=quant_method), 3, "expert", shared_width=shared_width)
+    assert [len(shard.shared_width) for shard in shards] == widths
 
 
 @pytest.mark.parametrize(
@@ -124,7 +132,7 @@ def test_a_shared_expert_that_cannot_reach_every_rank(quant_method, shared_width
 )
 def test_a_split_that_cannot_be_made_says_why(problem, mode, placement, message):
     with pytest.raises(ValueError, match=message):
-        shares_of(problem, 3, mode, placement)
+        shards_of(problem, 3, mode, placement)
 
 
 def test_balanced_placement_evens_the_load_and_the_memory():

@@ -1,0 +1,215 @@
+"""The weight formats, one record each: all that Python knows of them. Needs no Paddle.
+
+A matrix has K inputs and N outputs. A format stores it as one or more tensors, whose parameters
+are named by the matrix's name and a suffix, and which have the experts as their first axis.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._arrays import Array, stack_experts
+from .rounding import round_to_fp8_blocks, round_to_integers
+
+VALUES, SCALE = "", "_scale"
+NO_GROUPS = -1
+FP8_BLOCK = 128
+_INTEGER_TILE = 64
+# Quantising this many columns at a time stays in cache. No format's scale may straddle two slabs.
+_SLAB = 128
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str | None  # None for the activations' dtype
+
+    def __str__(self) -> str:
+        return f"{self.dtype or 'floating-point'} {list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """How one of a format's tensors covers the matrix."""
+
+    axes: str  # after the experts' axis: "k" runs over the inputs, and "n" over the outputs
+    dtype: str | None = None  # None for the activations' dtype
+    inputs_per_element: int = 1
+    outputs_per_element: int = 1
+    interleaved_rows: int = 1  # so many rows together are one run over the inputs
+
+    def spec(self, experts: int, inputs: int, outputs: int) -> TensorSpec:
+        sizes = {
+            "k": -(-inputs // self.inputs_per_element),
+            "n": -(-outputs // self.outputs_per_element),
+        }
+        return TensorSpec((experts, *(sizes[axis] for axis in self.axes)), self.dtype)
+
+    def take_outputs(self, tensor: Any, outputs: range, sections: int = 1) -> Any:
+        """Keeps these outputs of each of so many equal sections. For arrays of any framework."""
+        return self._take(tensor, "n", outputs, self.outputs_per_element, sections)
+
+    def take_inputs(self, tensor: Any, inputs: range) -> Any:
+        rows = self.interleaved_rows
+        if rows == 1:
+            return self._take(tensor, "k", inputs, self.inputs_per_element)
+        runs = tensor.reshape([tensor.shape[0], tensor.shape[1] // rows, -1])
+        kept = range(rows * inputs.start, rows * inputs.stop)
+        return self._take(runs, "k", kept, self.inputs_per_element).reshape([*tensor.shape[:2], -1])
+
+    def _take(self, tensor: Any, name: str, part: range, step: int, sections: int = 1) -> Any:
+        if name not in self.axes:
+            return tensor
+        axis = 1 + self.axes.index(name)
+        before, after = list(tensor.shape[:axis]), list(tensor.shape[axis + 1 :])
+        pieces = tensor.reshape([math.prod(before), sections, -1, math.prod(after)])
+        kept = pieces[:, :, part.start // step : -(-part.stop // step)]
+        return kept.reshape([*before, -1, *after])
+
+
+@dataclass(frozen=True, eq=False)
+class WeightFormat:
+    """A `quant_method` with one `group_size`."""
+
+    names: tuple[str, ...]  # the first is its own, and the others are accepted too
+    group_sizes: tuple[int, ...]  # likewise
+    tensors: Mapping[str, StoredTensor]  # by suffix
+    # From float32 [K,N] and the activations' dtype to the tensors, in order.
+    rounding: Callable[[Array, np.dtype[Any]], tuple[Array, ...]] | None = None
+    size_multiple: int = 1  # of K and N
+    input_tile: int = 1  # so many inputs are interleaved, and stay together
+
+    @property
+    def quant_method(self) -> str:
+        return self.names[0]
+
+    @property
+    def group_size(self) -> int:
+        return self.group_sizes[0]
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.tensors[VALUES].dtype is not None
+
+    @property
+    def output_block(self) -> int:
+        """Outputs can be told apart only in runs of so many."""
+        return math.lcm(*(tensor.outputs_per_element for tensor in self.tensors.values()))
+
+    @property
+    def cut_step(self) -> int:
+        """An expert's width can be cut at the multiples of this."""
+        groups = (tensor.inputs_per_element for tensor in self.tensors.values())
+        return math.lcm(self.input_tile, self.output_block, *groups)
+
+    def specs(self, name: str, experts: int, inputs: int, outputs: int) -> dict[str, TensorSpec]:
+        """The parameters that store the matrices `name`."""
+        return {
+            name + suffix: tensor.spec(experts, inputs, outputs)
+            for suffix, tensor in self.tensors.items()
+        }
+
+    def check_size(self, name: str, size: int) -> None:
+        if size % self.size_multiple:
+            raise ValueError(
+                f"{self} needs {name} to be a multiple of {self.size_multiple}, but it is {size}"
+            )
+
+    def quantize(self, name: str, matrix: Array) -> dict[str, Array]:
+        """One expert's parameters, from its matrix [K,N] in the activations' dtype."""
+        if self.rounding is None:
+            raise ValueError(f"weights cannot be quantised to {self}")
+        slabs = []
+        for start in range(0, matrix.shape[1], _SLAB):
+            values = matrix[:, start : start + _SLAB].astype(np.float32, order="C")
+            if not np.isfinite(values).all():
+                raise ValueError(f"{name} must be finite to be quantised, but has NaN or infinity")
+            slabs.append(self.rounding(values, matrix.dtype))
+        return {
+            name + suffix: np.concatenate([slab[index] for slab in slabs], tensor.axes.index("n"))
+            for index, (suffix, tensor) in enumerate(self.tensors.items())
+        }
+
+    def quantize_stack(self, name: str, matrices: Array) -> dict[str, Array]:
+        """The parameters for matrices [E,K,N]."""
+
+        def quantize_one(expert: int) -> dict[str, Array]:
+            try:
+                return self.quantize(name, matrices[expert])
+            except ValueError as error:
+                raise ValueError(f"{error} (expert {expert})") from None
+
+        return stack_experts(quantize_one, len(matrices), name)
+
+    def __str__(self) -> str:
+        if sum(self.names == other.names for other in FORMATS) == 1:
+            return f"quant_method={self.quant_method!r}"
+        return f"quant_method={self.quant_method!r}, group_size={self.group_size}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return weight_format, (self.quant_method, self.group_size)
+
+
+def _integers(bits: int, group_size: int) -> WeightFormat:
+    """The layout of `paddle.nn.quant.weight_quantize` for architectures 75 to 100."""
+    grouped = group_size != NO_GROUPS
+    return WeightFormat(
+        (f"weight_only_int{bits}",),
+        (group_size,),
+        {
+            VALUES: StoredTensor("nk", "int8", outputs_per_element=8 // bits, interleaved_rows=2),
+            SCALE: StoredTensor("kn", inputs_per_element=group_size)
+            if grouped
+            else StoredTensor("n"),
+        },
+        functools.partial(round_to_integers, bits=bits, group_size=group_size if grouped else None),
+        size_multiple=max(group_size, _INTEGER_TILE),
+        input_tile=_INTEGER_TILE,
+    )
+
+
+BIAS = StoredTensor("n")
+
+UNQUANTIZED = WeightFormat(("none", "None", "w16a16"), (NO_GROUPS,), {VALUES: StoredTensor("kn")})
+BLOCK_FP8 = WeightFormat(
+    ("block_wise_fp8",),
+    (FP8_BLOCK, NO_GROUPS),
+    {
+        VALUES: StoredTensor("nk", "float8_e4m3fn"),
+        SCALE: StoredTensor("nk", "float32", FP8_BLOCK, FP8_BLOCK),
+    },
+    functools.partial(round_to_fp8_blocks, block=FP8_BLOCK),
+)
+# The first record of a quant_method has its default group size.
+FORMATS = (
+    UNQUANTIZED,
+    *(_integers(8, group_size) for group_size in (NO_GROUPS, 64, 128)),
+    *(_integers(4, group_size) for group_size in (64, 128, NO_GROUPS)),
+    BLOCK_FP8,
+)
+SUFFIXES = tuple(dict.fromkeys(suffix for record in FORMATS for suffix in record.tensors))
+
+
+def formats_named(quant_method: str) -> list[WeightFormat]:
+    """One for each group size, the default first."""
+    if found := [record for record in FORMATS if quant_method in record.names]:
+        return found
+    names = tuple(dict.fromkeys(record.quant_method for record in FORMATS))
+    raise ValueError(f"quant_method must be one of {names}, but is {quant_method!r}")
+
+
+def weight_format(quant_method: str, group_size: int | None = None) -> WeightFormat:
+    records = formats_named(quant_method)
+    for record in records:
+        if group_size is None or group_size in record.group_sizes:
+            return record
+    allowed = tuple(sorted(size for record in records for size in record.group_sizes))
+    raise ValueError(
+        f"group_size must be one of {allowed} for quant_method={quant_method!r}, "
+        f"but is {group_size!r}"
+    )

@@ -1,0 +1,173 @@
+"""Whether tensors belong together, judged by their names, shapes and dtypes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ..config import (
+    DTYPES,
+    EXPERT_BIASES,
+    MATRICES,
+    ROUTED_MATRICES,
+    SHARED,
+    LayerConfig,
+    LayerFormats,
+    dtype_name,
+)
+from ..formats import (
+    SCALE,
+    SUFFIXES,
+    VALUES,
+    TensorSpec,
+    WeightFormat,
+    formats_named,
+    weight_format,
+)
+
+Specs = Mapping[str, TensorSpec]
+
+# What `.numpy()` and `paddle.save` make of the dtypes that NumPy lacks.
+CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "int8"}
+# A layer uses these whenever it holds them, whatever its options say.
+BIASES = ("gate_bias", "gate_correction_bias", *EXPERT_BIASES)
+_WHOLE_LAYER = {"gate_weight", *ROUTED_MATRICES}
+_ADVICE = (
+    "make the layer with the sizes, options, dtype, quant_method and group_size that were saved"
+)
+
+
+def check_state(held: Specs, saved: Specs) -> None:
+    """Refuses a load that would leave new tensors beside old ones that they do not go with.
+
+    Part of a layer may be loaded, such as its router, but a matrix comes with its scales.
+    """
+    common = held.keys() & saved.keys()
+    for name in filter(common.__contains__, held):
+        shape, dtype = held[name]
+        if tuple(saved[name].shape) != shape or saved[name].dtype not in (
+            dtype,
+            CARRIERS.get(str(dtype)),
+        ):
+            raise ValueError(
+                f"the saved {name} is {saved[name]}, but this layer's is {held[name]}: {_ADVICE}"
+            )
+    groups = [{name + suffix for suffix in SUFFIXES} for name in MATRICES]
+    if common >= _WHOLE_LAYER:
+        groups = [held.keys() | saved.keys()]
+    for group in filter(common.intersection, groups):
+        if missing := sorted(group & held.keys() - common):
+            raise ValueError(f"this layer has {missing[0]}, but the saved state has not: {_ADVICE}")
+        if extra := sorted(group & saved.keys() - common):
+            raise ValueError(f"the saved state has {extra[0]}, but this layer has not: {_ADVICE}")
+
+
+def _fits(given: TensorSpec, wanted: TensorSpec) -> bool:
+    dtypes = DTYPES if wanted.dtype is None else (wanted.dtype,)
+    return given.shape == wanted.shape and given.dtype in dtypes
+
+
+def check_tensor(name: str, given: TensorSpec, wanted: Specs, formats: LayerFormats) -> None:
+    if name not in wanted:
+        raise ValueError(f"this layer's options and {formats.of(name)} have no place for {name}")
+    # The ops also take a router in the activations' dtype.
+    spec = wanted[name]._replace(dtype=None) if name.endswith("gate_weight") else wanted[name]
+    if not _fits(given, spec):
+        reason = f" for {formats.of(name)}" if name.startswith(MATRICES) else ""
+        raise ValueError(f"{name} must be {wanted[name]}{reason}, but is {given}")
+
+
+def check_tensors(given: Specs, wanted: Specs, formats: LayerFormats) -> None:
+    for name, spec in given.items():
+        check_tensor(name, spec, wanted, formats)
+    if missing := [name for name in wanted if name not in given and name not in BIASES]:
+        raise ValueError(f"this layer needs {missing[0]}, for {formats.of(missing[0])}")
+    floating = {name: spec.dtype for name, spec in given.items() if wanted[name].dtype is None}
+    if len(set(floating.values())) > 1:
+        raise ValueError(f"the experts' tensors must have one dtype, but have {floating}")
+
+
+def _stored_width(prefix: str, given: Specs, quant_method: str) -> int:
+    """The I of the routed experts, or with the prefix SHARED of the shared one, if there is one."""
+    if (name := f"{prefix}down_proj_weight") not in given:
+        return 0
+    shape, stored = given[name].shape, weight_format(quant_method).tensors[VALUES]
+    if len(shape) != 3:
+        raise ValueError(
+            f"{name} must have three axes, the first for the experts, but is {given[name]}"
+        )
+    return shape[1 + stored.axes.index("k")] * stored.inputs_per_element
+
+
+def stored_formats(config: LayerConfig, given: Specs, *quant_methods: Any) -> LayerFormats:
+    """Finds the routed and the shared experts' group sizes, from the shapes of their scales."""
+    shapes = config.parameter_shapes()
+
+    def closest(prefix: str, quant_method: str) -> WeightFormat:
+        def misfits(record: WeightFormat) -> int:
+            return sum(
+                name not in given or given[name].shape[1:] != spec.shape[1:]
+                for matrix in (prefix + name for name in ROUTED_MATRICES)
+                if matrix in shapes
+                for name, spec in record.specs(matrix, *shapes[matrix]).items()
+            )
+
+        return min(formats_named(quant_method), key=misfits)
+
+    routed, shared = map(closest, ("", SHARED), quant_methods)
+    return LayerFormats(routed, shared if config.shared_intermediate_size else routed)
+
+
+def stored_dtype(config: LayerConfig, formats: LayerFormats, given: Specs) -> str | None:
+    """The activations' dtype, if any of the tensors has it."""
+    wanted = dataclasses.replace(config, with_bias=True).parameter_specs(formats)
+    return next((given[n].dtype for n in wanted if n in given and wanted[n].dtype is None), None)
+
+
+def describe(
+    given: Specs,
+    quant_method: str,
+    shared_quant_method: str | None,
+    dtype: Any,
+    group_size: int | None = None,
+    **options: Any,
+) -> tuple[LayerConfig, LayerFormats, str]:
+    """The layer that has these parameters. What the arguments also say must agree with them."""
+    if len(router := given["gate_weight"].shape) != 2:
+        raise ValueError(f"gate_weight must have shape [H,E], but has {list(router)}")
+    if shared_quant_method is None:
+        has_scales = SHARED + "down_proj_weight" + SCALE in given
+        shared_quant_method = quant_method if has_scales else "none"
+    evident: dict[str, Any] = {
+        "hidden_size": router[0],
+        "num_experts": router[1],
+        "moe_intermediate_size": _stored_width("", given, quant_method),
+        "shared_intermediate_size": _stored_width(SHARED, given, shared_quant_method),
+        "use_correction_bias": "gate_correction_bias" in given,
+        "with_bias": any(name in given for name in ("gate_bias", *EXPERT_BIASES)),
+        "shared_expert_gate": "shared_gate_weight" in given,
+    }
+    config = LayerConfig(**options | evident)
+    formats = stored_formats(config, given, quant_method, shared_quant_method)
+    if group_size is not None:
+        formats = formats._replace(routed=weight_format(quant_method, group_size))
+    if dtype is not None:
+        options["dtype"] = dtype_name(dtype)
+    evident["dtype"] = stored_dtype(config, formats, given) or options.get("dtype", DTYPES[0])
+    for name, value in evident.items():
+        if options.get(name, value) != value:
+            raise ValueError(f"{name} is {options[name]!r}, but the tensors make it {value!r}")
+    return config, formats, evident["dtype"]
+
+
+def summary(config: LayerConfig, formats: LayerFormats) -> str:
+    """The options that differ from their defaults, and the format."""
+    options = [
+        f"{field.name}={getattr(config, field.name)!r}"
+        for field in dataclasses.fields(config)
+        if getattr(config, field.name) != field.default
+    ]
+    if formats.shared is not formats.routed:
+        options.append(f"shared_quant_method={formats.shared.quant_method!r}")
+    return ", ".join([*options, str(formats.routed)])
