@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 from support.checks import assert_rows_close
-from support.problems import BF16, floats, ints
+from support.problems import BF16, FP16, Problem, floats, ints
 from support.routing_checks import assert_routing
+
+from fastdeploy_moe import reference
+from fastdeploy_moe.testing.accuracy import assert_as_close_as_fp8, fp8_activations, round_to_fp8
 
 
 def check_ids(ids, scores, **options):
@@ -42,3 +45,37 @@ def test_one_bad_row_in_many_is_caught(right, wrong):
     expected[7], actual[7] = right, wrong
     with pytest.raises(AssertionError, match="1 of 1000 rows"):
         assert_rows_close(actual, expected)
+
+
+def test_float16_may_not_be_as_far_off_as_bfloat16():
+    expected = np.random.default_rng(0).standard_normal((10, 256))
+    assert_rows_close(expected.astype(FP16), expected)
+    with pytest.raises(AssertionError, match="10 of 10 rows"):
+        assert_rows_close(expected.astype(BF16).astype(FP16), expected)
+
+
+def test_each_128_values_have_their_own_fp8_scale():
+    row = np.zeros((1, 258))
+    row[0, [0, 1, 256, 257]] = 448, 17.5, 4.48, 0.175
+    np.testing.assert_allclose(
+        round_to_fp8(row)[0, [0, 1, 128, 256, 257]], [448, 18, 0, 4.48, 0.18]
+    )
+
+
+def test_fp8_activations_are_held_to_the_usual_rule():
+    arguments = Problem(50, 256, 128, quant_method="block_wise_fp8").arguments("moe_experts")
+    expected = reference.moe_experts(**arguments)
+    with fp8_activations():
+        rounded = reference.moe_experts(**arguments)
+    errors = reference.row_errors(rounded, expected)[:, None]
+    only_x = reference.moe_experts(**arguments | {"x": round_to_fp8(arguments["x"])})
+    assert reference.row_errors(only_x, expected).mean() < 0.9 * errors.mean()
+
+    assert_as_close_as_fp8(rounded.astype(BF16), expected, rounded)
+    for factor, message in [
+        (1 + 0.2 * (errors == errors.max()), "1 of 50"),
+        (errors.max() / errors, "mean"),
+    ]:
+        with pytest.raises(AssertionError, match=message):
+            worse = expected + factor * (rounded - expected)
+            assert_as_close_as_fp8(worse.astype(BF16), expected, rounded)

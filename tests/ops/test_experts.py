@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.checks import assert_rows_close, verify, verify_bad_indices
+from support.checks import assert_rows_close, assert_same_bits, verify, verify_bad_indices
 from support.problems import BF16, FP16, FP32, Problem, floats, ints
 
 from fastdeploy_moe import reference
@@ -70,6 +70,18 @@ def test_every_slot_names_one_expert(matrix_backend, tokens, expert):
 def test_weights_may_be_zero_or_negative(matrix_backend):
     weights = floats([[0, 0], [-1, 0], [2, -3], [1e-3, 1e3], [0, 1]])
     verify(matrix_backend, OP, Problem(biases=True).arguments(OP, topk_weight=weights))
+
+
+@pytest.mark.parametrize("tokens", BATCHES)
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize(
+    ("op", "name"), [(OP, "topk_weight"), ("moe_expert_reduce", "top_k_weight")]
+)
+def test_weights_in_16_bits_give_the_bits_of_float32_ones(matrix_backend, op, name, tokens, dtype):
+    arguments = Problem(tokens, top_k=3, dtype=dtype, biases=True).arguments(op)
+    narrow = (arguments[name] * [1, -1, 2.0**-16]).astype(dtype)
+    expected = matrix_backend.call(op, arguments | {name: narrow.astype(FP32)})
+    assert_same_bits(verify(matrix_backend, op, arguments | {name: narrow}), expected)
 
 
 @pytest.mark.parametrize("tokens", BATCHES)

@@ -46,7 +46,7 @@ def test_fp8_takes_any_size(matrix_backend, tokens, hidden, width):
     verify(matrix_backend, "moe_experts", problem.arguments("moe_experts"))
 
 
-# On Hopper these have FP8 activations, with residuals for many, few or none of their blocks.
+# Long enough for FP8 activations on Hopper.
 LONG_FP8_PROBLEMS = [
     Problem(330, 1024, 256, experts=3, top_k=2),
     Problem(200, 1168, 448, experts=4, top_k=4, dtype=FP16, biases=True),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.checks import assert_rows_close, assert_same_bits, tolerance_of
+from support.checks import assert_matches_reference, assert_rows_close, assert_same_bits
 from support.problems import Problem, ints
 
 from fastdeploy_moe import reference
@@ -92,10 +92,9 @@ def test_expert_256_starts_at_element_2_to_the_31(matrix_backend, quant_method):
         if "proj" in name and value is not None:
             tensors[name] = backend.take(tensors[name], [0] * 256 + [1])
 
-    expected = reference.moe_experts(**arguments)
     tensors["topk_idx"] = backend.tensor(ints(255 + arguments["topk_idx"]))
     for tokens in (200, 4):
         for name in ("x", "topk_idx", "topk_weight"):
             tensors[name] = tensors[name][:tokens]
         (output,) = backend.arrays(backend.launch("moe_experts", tensors))
-        assert_rows_close(output, expected[:tokens], tolerance_of(backend, arguments))
+        assert_matches_reference(backend, "moe_experts", arguments, output, slice(tokens))

@@ -9,9 +9,11 @@ import pytest
 from support.backends import Shifted
 from support.checks import verify, verify_bad_indices
 from support.problems import (
+    ACTIVATIONS,
     BF16,
     FP16,
     FP32,
+    LAYOUTS,
     MATRIX_OPS,
     OPS,
     QUANTIZED_FORMATS,
@@ -19,6 +21,9 @@ from support.problems import (
     floats,
     low_latency_layout,
 )
+
+from fastdeploy_moe.activations import FORMULAS
+from fastdeploy_moe.testing.weights import map_arrays
 
 CASES_PER_TEST = 50
 SPECIAL_LOGITS = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, 1e30, -1e30, 1e-30, 100.0, -100.0]
@@ -36,14 +41,17 @@ class Case:
 
     def __init__(self, seed, on_gpu):
         self.rng = np.random.default_rng(seed)
-        self.op = self.pick(*OPS, "moe_experts", "moe_expert_dispatch", "moe_route")
+        self.op = self.pick(
+            *OPS, "moe_block", "moe_block", "moe_experts", "moe_expert_dispatch", "moe_route"
+        )
         self.problem = self.draw_problem(seed, on_gpu)
         self.arguments = self.problem.arguments(self.op)
         self.corruption = None
         getattr(self, self.op)(self.arguments)
-        for name, value in self.arguments.items():
-            if isinstance(value, np.ndarray) and self.chance(0.1):
-                self.arguments[name] = value.view(Shifted)
+        self.arguments = map_arrays(self.maybe_shift, self.arguments)
+
+    def maybe_shift(self, array):
+        return array.view(Shifted) if self.chance(0.1) else array
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
@@ -65,7 +73,8 @@ class Case:
         return self.pick(*(d for d in range(1, min(number, most) + 1) if number % d == 0))
 
     def draw_problem(self, seed, on_gpu):
-        matrices = self.op in MATRIX_OPS
+        matrices = self.op in (*MATRIX_OPS, "moe_block")
+        takes_any = self.op != "fused_expert_moe"
         method, group_size = self.pick(*QUANTIZED_FORMATS, *[("none", -1)] * 10)
         step = 64 if "int" in method else self.pick(1, 8, 64)
         experts = self.size(24 if matrices else 4096)
@@ -78,12 +87,13 @@ class Case:
             experts=experts,
             top_k=top_k,
             dtype=self.pick(BF16, BF16, FP16, BF16 if matrices and on_gpu else FP32),
-            activation=self.pick("swiglu", "swigluoai"),
+            activation=self.pick("swiglu", *FORMULAS, *ACTIVATIONS) if takes_any else "swiglu",
             biases=self.chance(),
             quant_method=method,
             group_size=group_size,
             skew=self.pick(0, 0, 1, 10),
             seed=seed,
+            layout=self.pick("kn", *LAYOUTS) if takes_any and method == "none" else "kn",
         )
         if matrices and on_gpu and self.chance(0.05):
             return self.with_fp8_activations(problem)
@@ -97,8 +107,9 @@ class Case:
             width=192 + 64 * self.size(16),
             experts=experts,
             top_k=int(self.rng.integers(experts)) + 1,
-            activation="swiglu",
             quant_method="block_wise_fp8",
+            group_size=-1,
+            layout="kn",
         )
 
     def roughen(self, logits):
@@ -139,11 +150,14 @@ class Case:
 
     def moe_route(self, arguments):
         self.roughen(arguments["gating_output"])
-        arguments["scoring"] = self.pick("softmax", "sigmoid", "none")
+        self.routing_options(arguments, "none")
+
+    def routing_options(self, arguments, *other_scorings):
+        arguments["scoring"] = self.pick("softmax", "sigmoid", "sqrt_softplus", *other_scorings)
         arguments["renormalize"] = self.chance()
         arguments["routed_scaling_factor"] = self.factor()
         if self.chance():
-            arguments.update(self.groups())
+            arguments.update(self.groups(), group_score=self.pick("top2", "max"))
 
     def moe_topk_select(self, arguments):
         self.roughen(arguments["gating_logits"])
@@ -183,7 +197,32 @@ class Case:
             arguments["topk_idx"] = self.any_ids(experts)
         if self.chance(0.3):
             arguments["shared_output"] = arguments["x"][::-1]
+        if self.chance(0.3):
+            arguments["topk_weight"] = arguments["topk_weight"].astype(self.problem.dtype)
+        arguments["batch_invariant"] = self.chance(0.2)
         self.maybe_corrupt("topk_idx", experts, token_axis=0)
+
+    def moe_block(self, arguments):
+        problem = self.problem
+        self.routing_options(arguments)
+        # A negative factor could cancel the shared expert.
+        arguments["routed_scaling_factor"] = abs(arguments["routed_scaling_factor"])
+        arguments["batch_invariant"] = self.chance(0.2)
+        if self.chance():
+            arguments["gate_weight"] = arguments["gate_weight"].astype(problem.dtype)
+        if self.chance(0.2):
+            arguments["expert_map"] = self.rng.integers(
+                -2, problem.experts, problem.experts, np.int32
+            )
+        if self.chance(0.7):
+            shared = problem.but(experts=1, top_k=1, width=self.length(64), seed=problem.seed + 1)
+            if self.chance(0.3):
+                shared = shared.but(
+                    quant_method="none", group_size=-1, activation=self.pick(*ACTIVATIONS)
+                )
+            arguments["shared"] = shared.arguments("moe_block")["experts"]
+            if self.chance():
+                arguments["shared_gate_weight"] = arguments["gate_weight"][:, :1].copy()
 
     def moe_expert_ffn(self, arguments):
         sums = arguments["tokens_expert_prefix_sum"]

@@ -29,10 +29,26 @@ def test_logits_are_float32_products(matrix_backend, tokens, hidden, experts, dt
     # As close as float32 comes. TF32 weights would be 50 times as far off.
     expected = x.astype(np.float64) @ weight + bias
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-5 * hidden**0.5)
+    if hidden < 1024:  # short sums are closer still
+        np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4)
     if not backend.on_gpu:
         assert_same_bits(logits_of(x[-1:]), logits[-1:])
-        if hidden < 1024:  # the CPU's short sums are closer still
-            np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "experts"),
+    [(1, 1, 1), (1, 512, 128), (3, 257, 65), (500, 333, 24), (700, 256, 256)],
+)
+def test_a_gate_in_16_bits_or_transposed(matrix_backend, tokens, hidden, experts, dtype):
+    backend, rng = matrix_backend, np.random.default_rng(0)
+    x = rng.standard_normal((tokens, hidden)).astype(dtype)
+    gate = rng.standard_normal((hidden, experts)).astype(dtype)
+    views = [backend.tensor(gate.T.astype(each, order="C")).T for each in (dtype, FP32)]
+    for given in (backend.tensor(gate), *views):
+        with backend.dirty_memory():
+            logits = backend.to_numpy(router_logits(backend.tensor(x), given))
+        np.testing.assert_allclose(logits, x.astype(float) @ gate.astype(float), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("shifted", ["x", "gate_weight"])

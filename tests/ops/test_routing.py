@@ -1,12 +1,14 @@
 """moe_route, moe_topk_select and noaux_tc."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support.checks import assert_same_bits, verify
 from support.problems import Problem, floats
 
 NAN, INF = np.nan, np.inf
-SCORINGS = ["softmax", "sigmoid", "none"]
+SCORINGS = ["softmax", "sigmoid", "sqrt_softplus", "none"]
 EXPERT_COUNTS = [1, 3, 8, 9, 20, 31, 32, 33, 64, 65, 128, 129, 160, 256, 257, 384, 512, 513, 4096]
 # (E, n_group, topk_group, k)
 GROUPINGS = [
@@ -66,6 +68,20 @@ GROUPINGS = [
             id="a group ranks by its two best",
         ),
         pytest.param(
+            [5, 0, 3, 3],
+            {"scoring": "none", "n_group": 2, "topk_group": 1, "group_score": "max"},
+            [0, 1],
+            [5, 0],
+            id="or by its best",
+        ),
+        pytest.param(
+            [-1, 0, 400, NAN],
+            {"scoring": "sqrt_softplus"},
+            [2, 1],
+            [20, 0.8326],
+            id="sqrt_softplus",
+        ),
+        pytest.param(
             [1, 3, NAN, 0],
             {"scoring": "none", "renormalize": True, "routed_scaling_factor": 2.0},
             [1, 0],
@@ -98,7 +114,7 @@ def test_known_routings(backend, logits, options, ids, weights):
 @pytest.mark.parametrize("experts", EXPERT_COUNTS)
 def test_any_number_of_experts(backend, experts):
     for top_k in {1, min(experts, 8), min(experts, 64)}:
-        for scoring, biases in zip(SCORINGS * 2, [False] * 3 + [True] * 3, strict=True):
+        for scoring, biases in itertools.product(SCORINGS, (False, True)):
             problem = Problem(tokens=9, experts=experts, top_k=top_k, biases=biases)
             verify(backend, "moe_route", problem.arguments("moe_route", scoring=scoring))
 
@@ -112,12 +128,13 @@ def test_any_number_of_tokens(backend, tokens):
 @pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize(("experts", "n_group", "topk_group", "top_k"), GROUPINGS)
 def test_group_limits(backend, scoring, experts, n_group, topk_group, top_k):
-    for biases in (False, True):
+    for biases, group_score in itertools.product((False, True), ("top2", "max")):
         arguments = Problem(tokens=19, experts=experts, top_k=top_k, biases=biases).arguments(
             "moe_route",
             scoring=scoring,
             n_group=n_group,
             topk_group=topk_group,
+            group_score=group_score,
             renormalize=biases,
             routed_scaling_factor=2.5,
         )
@@ -139,8 +156,16 @@ def test_ties_and_special_values(backend, scoring, experts, n_group, topk_group,
     }
     groups = {"n_group": n_group, "topk_group": topk_group}
     bias = {"correction_bias": floats(rng.integers(-1, 2, experts))}
-    for options in ({}, groups, groups | bias):
+    for options in ({}, groups, groups | bias, groups | {"group_score": "max"}):
         verify(backend, "moe_route", arguments | options)
+
+
+def test_sqrt_softplus_is_close_far_from_zero(backend):
+    """log(1 + exp(x)) would give 0 at one end, and overflow at the other."""
+    logits = floats(np.linspace(-80, 120, 401)[:, None])
+    arguments = {"gating_output": logits, "top_k": 1, "scoring": "sqrt_softplus"}
+    _, weights = backend.call("moe_route", arguments)
+    np.testing.assert_allclose(weights, np.logaddexp(0, logits.astype(float)) ** 0.5, rtol=2e-5)
 
 
 def test_a_bias_that_is_not_finite_still_gives_distinct_experts(backend):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.checks import assert_rows_close, tolerance_of
+from support.checks import assert_rows_close
 from support.problems import QUANTIZED_FORMATS, Problem
 
 from fastdeploy_moe import reference
@@ -47,7 +47,7 @@ def assert_shards_add_up(backend, problem, shards):
         for shard in shards
     ]
     total = np.sum(parts, axis=0, dtype=np.float32).astype(problem.dtype)
-    assert_rows_close(total, reference.moe_experts(**arguments), tolerance_of(backend, arguments))
+    assert_rows_close(total, reference.moe_experts(**arguments))
 
 
 @pytest.mark.parametrize("mode", ["expert", "tensor"])

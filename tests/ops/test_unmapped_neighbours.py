@@ -20,7 +20,8 @@ LAYERS = [
         for method, group in KERNEL_FORMATS
         for batch in BATCHES
     ),
-    *(Problem(tokens, 133, 67) for tokens in (1, 701)),
+    *(Problem(*batch, layout="nk") for batch in BATCHES),
+    *(Problem(tokens, 133, 67, layout=layout) for tokens in (1, 701) for layout in ("kn", "nk")),
     Problem(3001, 8, 8),
     Problem(41, 133, 67, quant_method="block_wise_fp8"),
     Problem(200, 1104, 576, experts=3, top_k=2, quant_method="block_wise_fp8"),

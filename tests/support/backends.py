@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import importlib
 import importlib.util
 import math
 import os
@@ -10,12 +9,12 @@ import platform
 from functools import cached_property
 from unittest import mock
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and FP8)
 import numpy as np
 import pytest
 
 import fastdeploy_moe
-from support.problems import Problem
+from fastdeploy_moe.testing import Device, PaddleDevice, Problem, TorchDevice
+from fastdeploy_moe.testing.weights import is_transposed, map_arrays
 
 CPU_PATHS = ("neon_bf16", "neon") if platform.machine() == "aarch64" else ("avx512_bf16", "avx2")
 # As floats these bytes are NaN. As integers they are -1, which some outputs rightly hold.
@@ -50,15 +49,11 @@ def allocating_with(torch, empty):
     return Allocating()
 
 
-class Backend:
+class Backend(Device):
     def __init__(self, on_gpu):
-        self.on_gpu = on_gpu
+        super().__init__(on_gpu)
         self.paths = ("hopper", "portable") if on_gpu else (*CPU_PATHS, "plain")
         self.path_variable = f"FASTDEPLOY_MOE_{'CUDA' if on_gpu else 'CPU'}_PATH"
-
-    @cached_property
-    def framework(self):
-        return importlib.import_module(self.framework_name)
 
     @cached_property
     def missing(self):
@@ -85,16 +80,10 @@ class Backend:
         return True
 
     def tensor(self, array):
-        if not isinstance(array, Shifted) or array.size == 0:
-            return self.from_numpy(array)
+        if not isinstance(array, Shifted) or array.size == 0 or is_transposed(array):
+            return super().tensor(array)
         padded = np.pad(raw_bytes(array), array.itemsize, constant_values=POISON)
         return self.from_numpy(padded.view(array.dtype))[1:-1].reshape(list(array.shape))
-
-    def tensors(self, arguments):
-        return {
-            name: self.tensor(value) if isinstance(value, np.ndarray) else value
-            for name, value in arguments.items()
-        }
 
     def launch(self, op, tensors):
         """The op and nothing else: a tuple of device tensors."""
@@ -105,13 +94,17 @@ class Backend:
 
     def call(self, op, arguments):
         """Runs an op on NumPy arrays. Every call gets dirty memory and must spare its inputs."""
+        inputs = []
+
+        def tensor(array):
+            inputs.append((array, self.tensor(array)))
+            return inputs[-1][1]
+
         with self.dirty_memory():
-            tensors = self.tensors(arguments)
-            outputs = self.arrays(self.launch(op, tensors))
-        for name, value in arguments.items():
-            if isinstance(value, np.ndarray):
-                after = self.to_numpy(tensors[name])
-                assert np.array_equal(raw_bytes(after), raw_bytes(value)), f"{name} was modified"
+            outputs = self.arrays(self.launch(op, map_arrays(tensor, arguments)))
+        for index, (array, given) in enumerate(inputs):
+            unchanged = np.array_equal(raw_bytes(self.to_numpy(given)), raw_bytes(array))
+            assert unchanged, f"input {index}, of shape {array.shape}, was modified"
         return outputs if len(outputs) > 1 else outputs[0]
 
     def take(self, tensor, indices):
@@ -119,32 +112,8 @@ class Backend:
         return self.index_rows(tensor, self.tensor(np.asarray(indices, np.int64)))
 
 
-class TorchBackend(Backend):
-    framework_name = "torch"
+class TorchBackend(Backend, TorchDevice):
     modules = ("torch", "fastdeploy_moe._torch_ops")
-
-    def has_gpu(self):
-        return self.framework.cuda.is_available()
-
-    def empty(self, shape, dtype):
-        torch = self.framework
-        return torch.empty(
-            shape, dtype=getattr(torch, dtype), device="cuda" if self.on_gpu else "cpu"
-        )
-
-    def from_numpy(self, array):
-        tensor = self.empty(array.shape, array.dtype.name)
-        if array.size:
-            source = self.framework.from_numpy(np.array(raw_bytes(array)))
-            tensor.view(-1).view(source.dtype).copy_(source)
-        return tensor
-
-    def to_numpy(self, tensor):
-        dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
-        if tensor.numel() == 0:
-            return np.empty(tensor.shape, dtype)
-        flat = tensor.detach().reshape(-1).view(self.framework.uint8)
-        return flat.cpu().numpy().view(dtype).reshape(tensor.shape)
 
     def index_rows(self, tensor, indices):
         return tensor.view(self.framework.uint8).index_select(0, indices).view(tensor.dtype)
@@ -182,12 +151,8 @@ class TorchBackend(Backend):
             assert (bands == fill).all(), f"the op wrote outside a buffer of {label}"
 
 
-class PaddleBackend(Backend):
-    framework_name = "paddle"
+class PaddleBackend(Backend, PaddleDevice):
     modules = ("paddle",)
-
-    def has_gpu(self):
-        return self.framework.is_compiled_with_cuda() and self.framework.device.cuda.device_count()
 
     def skip_before(self, minor, limitation):
         if int(self.framework.version.minor) < minor:
@@ -195,24 +160,6 @@ class PaddleBackend(Backend):
 
     def require_fp8_graph_inputs(self):
         self.skip_before(1, "takes FP8 as a parameter of a graph, but not as an input")
-
-    @property
-    def place(self):
-        return self.framework.CUDAPlace(0) if self.on_gpu else self.framework.CPUPlace()
-
-    def empty(self, shape, dtype):
-        self.framework.set_device("gpu" if self.on_gpu else "cpu")
-        return self.framework.empty(shape, dtype)
-
-    def from_numpy(self, array):
-        # Paddle reads uint16 as bfloat16, and has no NumPy form of FP8.
-        carrier = {"bfloat16": np.uint16, "float8_e4m3fn": np.uint8}.get(array.dtype.name)
-        array = np.array(array, order="C")
-        tensor = self.framework.to_tensor(array.view(carrier or array.dtype), place=self.place)
-        return tensor.view("float8_e4m3fn") if carrier is np.uint8 else tensor
-
-    def to_numpy(self, tensor):
-        return tensor.numpy().view(str(tensor.dtype).removeprefix("paddle."))
 
     def index_rows(self, tensor, indices):
         return self.framework.gather(tensor.view("uint8"), indices).view(tensor.dtype)

@@ -5,25 +5,15 @@ import pytest
 
 from fastdeploy_moe import reference
 from fastdeploy_moe.reference.sorting import permute
+from fastdeploy_moe.testing import (
+    assert_as_close_as_fp8,
+    assert_rows_close,
+    fp8_activations,
+    used_fp8,
+)
 from support.backends import POISON, as_tuple, raw_bytes
 from support.problems import FP32
 from support.routing_checks import assert_routing
-
-# Relative L2 error of each row.
-TOLERANCE_16_BIT = 0.01
-TOLERANCE_FLOAT32 = 2e-5
-TOLERANCE_FP8_ACTIVATIONS = 0.05
-
-
-def assert_rows_close(actual, expected, tolerance=None):
-    assert actual.shape == expected.shape
-    tolerance = tolerance or (TOLERANCE_FLOAT32 if actual.dtype == FP32 else TOLERANCE_16_BIT)
-    errors = reference.row_errors(actual, expected)
-    wrong = np.flatnonzero(errors > tolerance)
-    assert not wrong.size, (
-        f"{wrong.size} of {errors.size} rows are off by more than {tolerance}, at worst by "
-        f"{errors.max():.3g}: rows {wrong[:12]} by {errors[wrong[:12]].round(4)}"
-    )
 
 
 def assert_same_bits(actual, expected):
@@ -44,13 +34,16 @@ def is_unwritten(array):
     return (raw_bytes(array) == POISON).reshape(*array.shape, array.itemsize).all(axis=-1)
 
 
-def tolerance_of(backend, arguments):
-    """Only long batches of wide rows may be given FP8 activations."""
-    if not backend.on_gpu or arguments.get("quant_method") != "block_wise_fp8":
-        return None
-    rows = next(iter(arguments.values()))
-    is_long = rows.shape[-1] >= 1024 and rows.size // rows.shape[-1] >= 64
-    return TOLERANCE_FP8_ACTIVATIONS if is_long else None
+def assert_matches_reference(backend, op, arguments, actual, rows=slice(None)):
+    """`actual` is these rows of what the back end's last call gave."""
+    expected = getattr(reference, op)(**arguments)[rows]
+    if not (backend.on_gpu and used_fp8()):
+        return assert_rows_close(actual, expected)
+    given = [getattr(value, "quant_method", value) for value in arguments.values()]
+    assert "block_wise_fp8" in filter(np.isscalar, given), "no other format may round activations"
+    with fp8_activations():
+        rounded = getattr(reference, op)(**arguments)[rows]
+    return assert_as_close_as_fp8(actual, expected, rounded)
 
 
 def _check_route(outputs, **arguments):
@@ -123,11 +116,10 @@ def verify(backend, op, arguments):
 
     activations = next(iter(arguments.values()))
     assert (outputs.dtype, outputs.shape[-1]) == (activations.dtype, activations.shape[-1])
-    actual, expected = outputs, getattr(reference, op)(**arguments)
+    used = slice(None)
     if arguments.get("used_in_ep_low_latency"):
-        used = np.arange(actual.shape[1]) < arguments["tokens_expert_prefix_sum"][:, None]
-        actual, expected = actual[used], expected[used]
-    assert_rows_close(actual, expected, tolerance_of(backend, arguments))
+        used = np.arange(outputs.shape[1]) < arguments["tokens_expert_prefix_sum"][:, None]
+    assert_matches_reference(backend, op, arguments, outputs[used], used)
     return outputs
 
 
@@ -139,9 +131,5 @@ def verify_bad_indices(backend, op, arguments, corrupted, bad_tokens):
         return
     output = backend.call(op, arguments | corrupted)
     assert is_nan(output[bad_tokens]).all() and not is_unwritten(output).any()
-    expected = getattr(reference, op)(**arguments)
-    assert_rows_close(
-        np.delete(output, bad_tokens, axis=0),
-        np.delete(expected, bad_tokens, axis=0),
-        tolerance_of(backend, arguments),
-    )
+    good = np.delete(np.arange(len(output)), bad_tokens)
+    assert_matches_reference(backend, op, arguments, output[good], good)

@@ -16,14 +16,14 @@ def beats(scores, slack, identities):
     return ((scores - slack)[:, None] > scores + slack) | np.triu(same, 1)
 
 
-def assert_only_rounding_differs(ids, p, scores, n_group, topk_group):
+def assert_only_rounding_differs(ids, p, scores, n_group, topk_group, group_score):
     """For one token whose ids are not the reference's."""
     slack = SCORE_ERROR * np.abs(p) + SUM_ERROR * np.abs(scores) + UNDERFLOW
     slack = np.where(np.isfinite(slack), slack, 0)
     groups, group_slack = scores.reshape(n_group, -1), slack.reshape(n_group, -1)
-    two_best = np.argsort(groups)[:, -2:]
-    tops = np.take_along_axis(groups, two_best, axis=1)
-    order = beats(tops.sum(axis=1), np.take_along_axis(group_slack, two_best, 1).sum(axis=1), tops)
+    best = np.argsort(groups)[:, -{"top2": 2, "max": 1}[group_score] :]
+    tops = np.take_along_axis(groups, best, axis=1)
+    order = beats(tops.sum(axis=1), np.take_along_axis(group_slack, best, 1).sum(axis=1), tops)
 
     kept = np.isin(np.arange(n_group), ids // groups.shape[1])
     kept |= order[:, kept].any(axis=1) | (order.sum(axis=1) >= n_group - topk_group)
@@ -60,6 +60,7 @@ def assert_routing(
     correction_bias=None,
     n_group=1,
     topk_group=1,
+    group_score="top2",
     renormalize=False,
     routed_scaling_factor=1.0,
     group_moe=False,
@@ -76,12 +77,14 @@ def assert_routing(
         scores = routing.probabilities(choice_scores, "none")
     else:
         scores = routing.ranking(gating_output, scoring, correction_bias, topk_group < n_group)
-    expected = routing.choose(scores, top_k, n_group, topk_group)
+    expected = routing.choose(scores, top_k, n_group, topk_group, group_score)
     assert ids.shape == expected.shape
     if correction_bias is None and topk_group == n_group:
         np.testing.assert_array_equal(ids, expected)
     assert ((ids >= 0) & (ids < p.shape[1])).all()
     for token in np.flatnonzero((ids != expected).any(axis=1)):
         rounded = 0.0 if scoring == "none" else p[token]
-        assert_only_rounding_differs(ids[token], rounded, scores[token], n_group, topk_group)
+        assert_only_rounding_differs(
+            ids[token], rounded, scores[token], n_group, topk_group, group_score
+        )
     return assert_weights(weights, p, ids, renormalize, routed_scaling_factor)
