@@ -14,7 +14,7 @@ def main() -> None:
         raise SystemExit(__doc__)
     # Last on the path, so that an installed package wins over an unbuilt checkout.
     sys.path.append(str(Path(__file__).resolve().parent.parent))
-    importlib.import_module(f"bench.{sys.argv[1]}").main(sys.argv[2:])
+    importlib.import_module(f"bench.{sys.argv[1]}.main").main(sys.argv[2:])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 import argparse
 from collections.abc import Callable, Mapping, Sequence
 
+from .shapes import FORMATS
+
 # By name: the function that prints a table, and its default shapes and token counts.
 Tables = Mapping[str, tuple[Callable[[argparse.Namespace], None], Sequence[str], Sequence[int]]]
 
@@ -19,6 +21,12 @@ def make_parser(device: str, description: str | None, tables: Tables) -> argpars
     parser.add_argument("--shapes", nargs="+", help="names from bench/shapes.py, or H,I,E,k")
     parser.add_argument("--tokens", nargs="+", type=int)
     parser.add_argument("--skew", type=float, default=0.0, help="deviation of experts' mean logits")
+    parser.add_argument(
+        "--layout", choices=["kn", "nk"], default="kn", help="of our unquantised weights"
+    )
+    parser.add_argument(
+        "--formats", nargs="+", choices=FORMATS, help="for the tables that time quantised weights"
+    )
     return parser
 
 

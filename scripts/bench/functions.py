@@ -30,6 +30,10 @@ def every_function(x: Any, gate: Any, w1: Any, w2: Any, k: int) -> dict[str, Cal
         "moe_expert_reduce": (moe.moe_expert_reduce, [rows, weights, places, ids]),
         "moe_experts": (moe.moe_experts, [x, ids, weights, w1, w2]),
         "moe_shared_expert": (moe.moe_shared_expert, [x, w1[:1].clone(), w2[:1].clone()]),
+        "moe_block": (
+            lambda *a: moe.moe_block(a[0], a[1], moe.ExpertWeights(a[2], a[3]), top_k=k),
+            [x, gate, w1, w2],
+        ),
         "fused_expert_moe": (lambda *a: moe.fused_expert_moe(*a, *options), [x, gate, w1, w2]),
         "incubate.fused_moe": (partial(incubate.fused_moe, moe_topk=k), [x, logits, w1, w2]),
         "incubate.moe_dispatch": (partial(incubate.moe_dispatch, moe_topk=k), [x, logits]),

@@ -9,17 +9,26 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from .cpu_problems import Batch, Contender, Layer
-from .cpu_worker import ENVIRONMENT, Worker, batch_count
-from .shapes import LayerShape, parse_shape
-from .tables import print_table
+from fastdeploy_moe import reference
+from fastdeploy_moe.benchmark.tables import print_table
+from fastdeploy_moe.benchmark.workload import stored_bytes
+from fastdeploy_moe.testing import Problem
+
+from ..shapes import FORMATS, parse_shape, quantized
+from . import ENVIRONMENT
+from .inputs import batch_of, experts_of, weights_of
+from .runners import Batch
+from .worker import Worker
 
 TURNS = 5
+TOKENS_TO_ROTATE = 256
+# Small layers rotate among copies, so that their weights never come from a cache.
+WEIGHT_BYTES_TO_ROTATE = 600 << 20
 # PyTorch's loop, which sums in 16 bits, comes close to this.
 LARGEST_ERROR = 0.02
 
@@ -31,51 +40,62 @@ AVX2_ONLY = {
 }
 
 
+@dataclass(frozen=True)
+class Contender:
+    """One way to run a layer. `runner` names a function of runners.py, and `weights` a format."""
+
+    runner: str
+    dtype: str = "bfloat16"
+    weights: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def problem(self, shape: Problem) -> Problem:
+        problem = shape.but(dtype=self.dtype)
+        return quantized(problem, self.weights) if self.weights else problem
+
+
 @dataclass
 class Cell:
     name: str
-    shape: LayerShape
+    shape: Problem
     tokens: int
     experts_hit: float
     seconds: dict[str, float]
 
 
-def check(name: str, layer: Layer, batch: Batch, rows: list[list[float]]) -> None:
-    from fastdeploy_moe import reference
-
-    inputs = (array[: len(rows)] for array in (batch.x, batch.ids, batch.weights))
-    expected = reference.moe_experts(*inputs, **layer.arguments())
+def check(name: str, problem: Problem, batch: Batch, rows: list[list[float]]) -> None:
+    x, ids, weights = (bits.array()[: len(rows)] for bits in (batch.x, batch.ids, batch.weights))
+    expected = reference.moe_experts(x, ids, weights, experts_of(problem))
     if (error := reference.row_errors(np.array(rows), expected).max()) > LARGEST_ERROR:
         raise SystemExit(f"{name} is {error:.1%} away from the reference.")
 
 
 def race(contenders: dict[str, Contender], options: argparse.Namespace) -> Iterator[Cell]:
     for shape_name in options.shapes:
-        shape = parse_shape(shape_name)
-        layers = {name: Layer(contender, shape) for name, contender in contenders.items()}
+        shape = parse_shape(shape_name, skew=options.skew, layout=options.layout)
+        problems = {name: contender.problem(shape) for name, contender in contenders.items()}
         with contextlib.ExitStack() as stack:
             workers = {}
             for name, contender in contenders.items():
                 python = getattr(options, contender.runner, sys.executable)
-                workers[name] = Worker(python, contender, shape, options.skew)
+                workers[name] = Worker(python, contender.environment)
                 stack.callback(workers[name].close)
-                workers[name].take_turn(1)  # one at a time, since loading needs spare memory
+                copies = -(-WEIGHT_BYTES_TO_ROTATE // stored_bytes(experts_of(problems[name])))
+                workers[name].ask("load", contender.runner, weights_of(problems[name]), copies)
             for tokens in options.tokens:
-                batches = [
-                    Batch(shape, tokens, s, options.skew) for s in range(batch_count(tokens))
-                ]
-                turns = [{n: w.take_turn(tokens) for n, w in workers.items()} for _ in range(TURNS)]
-                seconds = {}
-                for name in workers:
-                    check(name, layers[name], batches[0], turns[0][name]["rows"])
-                    seconds[name] = statistics.median(s for t in turns for s in t[name]["seconds"])
-                hit = statistics.mean(len(np.unique(batch.ids)) for batch in batches)
+                seeds = range(max(1, TOKENS_TO_ROTATE // tokens))
+                for name, problem in problems.items():
+                    batches = [batch_of(problem, tokens, seed) for seed in seeds]
+                    check(name, problem, batches[0], workers[name].ask("prepare", batches))
+                turns = [{n: w.ask("take_turn") for n, w in workers.items()} for _ in range(TURNS)]
+                seconds = {n: statistics.median(s for t in turns for s in t[n]) for n in workers}
+                hit = statistics.mean(len(np.unique(batch.ids.array())) for batch in batches)
                 yield Cell(shape_name, shape, tokens, hit, seconds)
 
 
 def print_limits() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        source, program = Path(__file__).with_name("cpu_limits.cc"), Path(folder, "limits")
+        source, program = Path(__file__).with_name("limits.cc"), Path(folder, "limits")
         subprocess.run(
             ["g++", "-O2", "-march=native", "-fopenmp", source, "-o", program], check=True
         )
@@ -91,9 +111,9 @@ def peers(options: argparse.Namespace) -> None:
     contenders = {name: Contender(name) for name in ("fused", "three_ops", *others)}
 
     def describe(cell: Cell) -> tuple[list[object], list[float]]:
-        ours, (hidden, width, _, top_k) = cell.seconds["fused"], cell.shape
-        read = cell.experts_hit * contenders["fused"].expert_bytes(cell.shape) / ours / 1e9
-        multiply = 6 * cell.tokens * top_k * hidden * width / ours / 1e9
+        ours, shape = cell.seconds["fused"], cell.shape
+        read = cell.experts_hit / shape.experts * stored_bytes(experts_of(shape)) / ours / 1e9
+        multiply = 6 * cell.tokens * shape.top_k * shape.hidden * shape.width / ours / 1e9
         ratios = [cell.seconds[name] / ours for name in (*others, "three_ops")]
         if others:
             ratios.insert(-1, min(ratios[:-1]))
@@ -122,15 +142,8 @@ def types(options: argparse.Namespace) -> None:
 
 def quantised(options: argparse.Namespace) -> None:
     """The speed-up of each quantised format over bf16 weights."""
-    formats = {
-        "int8": ("weight_only_int8", -1),
-        "int8, g=128": ("weight_only_int8", 128),
-        "int4": ("weight_only_int4", -1),
-        "int4, g=128": ("weight_only_int4", 128),
-        "int4, g=64": ("weight_only_int4", 64),
-        "FP8": ("block_wise_fp8", -1),
-    }
-    contenders = {name: Contender("fused", "bfloat16", *how) for name, how in formats.items()}
+    formats = options.formats or FORMATS
+    contenders = {name: Contender("fused", weights=name) for name in formats}
     rows = (
         (
             [cell.name, cell.tokens, cell.seconds["bf16"] * 1e3],

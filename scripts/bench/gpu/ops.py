@@ -8,34 +8,33 @@ from functools import partial
 import torch
 
 import fastdeploy_moe as moe
+from fastdeploy_moe.benchmark.cuda_timing import eager_microseconds, microseconds
+from fastdeploy_moe.benchmark.tables import print_header, print_row, print_table, shown
+from fastdeploy_moe.benchmark.timing import Call
+from fastdeploy_moe.benchmark.workload import MOST_CALLS
 from fastdeploy_moe.ops import router_logits
 
-from . import gpu_calls, gpu_peers
-from .functions import every_function
-from .gpu_cells import Row, cells, shown
-from .gpu_problems import (
-    MOST_CALLS,
-    Batch,
-    copy_floor,
-)
-from .gpu_timing import eager_microseconds, microseconds
-from .shapes import parse_shape
-from .tables import print_header, print_row, print_table
+from ..functions import every_function
+from ..shapes import parse_shape
+from . import peers, runners
+from .cells import H100, Cell, Row, cells
 
 
 def copies(options: argparse.Namespace) -> None:
     """Dispatch and reduce, beside the usual kernels."""
 
-    def row(name: str, tokens: int, batches: list[Batch]) -> Row:
-        dispatch = microseconds(gpu_calls.dispatch, batches)
-        usual_dispatch = microseconds(gpu_peers.sorted_dispatch, batches)
-        ours = [gpu_calls.dispatch(batch) for batch in batches]
-        theirs = [gpu_peers.sorted_dispatch(batch) for batch in batches]
+    def row(cell: Cell) -> Row:
+        name, tokens, _, batches = cell
+        dispatch = microseconds(runners.dispatch, batches)
+        usual_dispatch = microseconds(peers.sorted_dispatch, batches)
+        ours = [runners.dispatch(batch) for batch in batches]
+        theirs = [peers.sorted_dispatch(batch) for batch in batches]
         # The weights are renormalised and the rows are copies, so the sum is the token again.
-        torch.testing.assert_close(gpu_calls.reduce(ours[0]), batches[0].x)
-        reduce = microseconds(gpu_calls.reduce, ours)
-        usual_reduce = microseconds(gpu_peers.plain_reduce, theirs)
-        times = shown(dispatch, usual_dispatch, reduce, usual_reduce, copy_floor(batches[0]))
+        torch.testing.assert_close(runners.reduce(ours[0]), batches[0].x)
+        reduce = microseconds(runners.reduce, ours)
+        usual_reduce = microseconds(peers.plain_reduce, theirs)
+        floor = (1 + batches[0].top_k) * batches[0].x.nbytes / H100.bytes
+        times = shown(dispatch, usual_dispatch, reduce, usual_reduce, floor)
         return [name, tokens, *times], [usual_dispatch / dispatch, usual_reduce / reduce]
 
     columns = [
@@ -47,14 +46,15 @@ def copies(options: argparse.Namespace) -> None:
         "dispatch ratio",
         "reduce ratio",
     ]
-    print_table(columns, (row(*cell) for cell in cells(options)))
+    print_table(columns, map(row, cells(options)))
 
 
 def logits(options: argparse.Namespace) -> None:
     """The router's float32 product, beside PyTorch's cast and matmul."""
 
     def row(name: str, tokens: int) -> Row:
-        hidden, _, experts, _ = parse_shape(name)
+        problem = parse_shape(name)
+        hidden, experts = problem.hidden, problem.experts
         gates = torch.randn(MOST_CALLS, hidden, experts, device="cuda")
         inputs = [(torch.randn(tokens, hidden, device="cuda").bfloat16(), gate) for gate in gates]
         ours = microseconds(lambda pair: router_logits(*pair), inputs)
@@ -76,7 +76,8 @@ def routing(options: argparse.Namespace) -> None:
         "its share of softmax",
         "align to 128",
     )
-    for _, _, experts, top_k in map(parse_shape, options.shapes):
+    for problem in map(parse_shape, options.shapes):
+        experts, top_k = problem.experts, problem.top_k
         softmax = partial(moe.moe_route, top_k=top_k)
         bias = torch.randn(experts, device="cuda") / 10
         limited = partial(
@@ -99,23 +100,19 @@ def routing(options: argparse.Namespace) -> None:
 def calls(options: argparse.Namespace) -> None:
     """Every function on one input, in a CUDA graph and called eagerly from PyTorch and CuPy."""
     import cupy
-    import ml_dtypes  # noqa: F401  (CuPy needs it for bfloat16)
 
-    for name, tokens, (batch, *_) in cells(options):
-        print_header(f"{name}, T = {tokens}", "graph", "PyTorch", "CuPy")
-        x, weights = batch.x, batch.weights
-        gate = torch.randn(x.shape[1], len(weights.down), device="cuda") * x.shape[1] ** -0.5
-        functions = every_function(x, gate, weights.up_gate, weights.down, batch.top_k)
-        for label, (function, inputs) in functions.items():
-            call = partial(function, *inputs)
-            times = shown(
-                microseconds(lambda each: each(), [call] * MOST_CALLS),
-                eager_microseconds(call),
-                eager_microseconds(partial(function, *map(cupy.from_dlpack, inputs))),
-            )
-            print_row(f"`{label}`", *times)
-        peer = partial(gpu_peers.grouped_mm_layer, batch)
-        times = shown(
-            microseconds(lambda each: each(), [peer] * MOST_CALLS), eager_microseconds(peer), None
+    def print_times(label: str, call: Call, from_cupy: Call | None = None) -> None:
+        graph, eager = (
+            microseconds(lambda each: each(), [call] * MOST_CALLS),
+            eager_microseconds(call),
         )
-        print_row("grouped_mm layer", *times)
+        print_row(label, *shown(graph, eager, eager_microseconds(from_cupy) if from_cupy else None))
+
+    for name, tokens, _, (batch, *_) in cells(options):
+        print_header(f"{name}, T = {tokens}", "graph", "PyTorch", "CuPy")
+        up_gate, down = peers.matrices(batch)
+        functions = every_function(batch.x, batch.gate_weight, up_gate, down, batch.top_k)
+        for label, (function, inputs) in functions.items():
+            from_cupy = partial(function, *map(cupy.from_dlpack, inputs))
+            print_times(f"`{label}`", partial(function, *inputs), from_cupy)
+        print_times("grouped_mm layer", partial(peers.grouped_mm_layer, batch))

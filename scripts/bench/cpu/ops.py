@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import ctypes
 import re
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -13,34 +12,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .cpu_problems import Batch, Contender, Layer
-from .cpu_runners import Call, fused, to_paddle
-from .shapes import LayerShape, parse_shape
-from .tables import print_header, print_row
+import fastdeploy_moe as moe
+from fastdeploy_moe.benchmark.tables import print_header, print_row
+from fastdeploy_moe.benchmark.timing import Call, median_seconds
+from fastdeploy_moe.testing import Problem
 
-TURNS = 9
-TURN_SECONDS = 0.02
-TINY = LayerShape(hidden=64, width=32, experts=4, top_k=2)
+from ..shapes import parse_shape
+from .inputs import batch_of, weights_of
+from .runners import fused
 
-
-def median_seconds(calls: dict[str, Call]) -> dict[str, float]:
-    def mean_seconds(call: Call, repeats: int) -> float:
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        return (time.perf_counter() - start) / repeats
-
-    repeats = {name: 1 + int(TURN_SECONDS / mean_seconds(call, 3)) for name, call in calls.items()}
-    turns = [{n: mean_seconds(call, repeats[n]) for n, call in calls.items()} for _ in range(TURNS)]
-    return {name: statistics.median(turn[name] for turn in turns) for name in calls}
+TINY = Problem(hidden=64, width=32, experts=4, top_k=2)
 
 
-def separate_ops(shape: LayerShape, tokens: int) -> tuple[dict[str, Call], tuple[Any, ...]]:
+def separate_ops(shape: Problem, tokens: int) -> tuple[dict[str, Call], tuple[Any, ...]]:
     """The calls that multiply no matrices, and dispatch's outputs."""
-    import fastdeploy_moe as moe
-
-    batch = Batch(shape, tokens, 0)
-    x, logits = to_paddle(batch.x, "bfloat16"), to_paddle(batch.logits)
+    batch = batch_of(shape, tokens)
+    x, logits = batch.x.paddle(), batch.logits.paddle()
     dispatch = partial(moe.moe_expert_dispatch, x, logits, None, None, shape.top_k)
     outputs = rows, _, row_map, weights, ids, _ = dispatch()
     calls: dict[str, Call] = {
@@ -57,16 +44,14 @@ def overhead(_options: argparse.Namespace) -> None:
     import paddle
     from paddle.utils import cpp_extension
 
-    import fastdeploy_moe as moe
-
     calls, (rows, sums, *_) = separate_ops(TINY, 1)
-    layer: Any = moe.FusedMoE(*TINY)
+    layer: Any = moe.FusedMoE(TINY.hidden, TINY.width, TINY.experts, TINY.top_k)
     layer.eval()
     matrices = layer.up_gate_proj_weight, layer.down_proj_weight
     x = rows[:1]
     ids, weights = layer.route(x)
     with tempfile.TemporaryDirectory() as folder, paddle.no_grad():
-        source = str(Path(__file__).with_name("cpu_empty_op.cc"))
+        source = str(Path(__file__).with_name("empty_op.cc"))
         cpp_extension.load("empty_op", [source], build_directory=folder)
         paddle.jit.save(
             layer, f"{folder}/layer", [paddle.static.InputSpec([-1, TINY.hidden], x.dtype)]
@@ -128,10 +113,11 @@ def growth(options: argparse.Namespace) -> None:
     """Time, and memory beyond weights, input and output, of moe_experts as T grows."""
     print_header("shape", "T", "µs a token", "MiB", "2·T·k·(H+I) + 16 MiB")
     for name in options.shapes:
-        hidden, width, _, top_k = shape = parse_shape(name)
-        runner = fused(Layer(Contender("fused"), shape))
+        shape = parse_shape(name, layout=options.layout)
+        hidden, width, top_k = shape.hidden, shape.width, shape.top_k
+        runner = fused(weights_of(shape))
         for tokens in options.tokens:
-            call = runner(Batch(shape, tokens, 0))
+            call = runner(batch_of(shape, tokens))
             extra = peak_extra_bytes(call) - 2 * tokens * hidden
             start = time.perf_counter()
             call()

@@ -2,12 +2,13 @@
 
 import importlib
 import importlib.util
-from functools import cache
+from collections.abc import Callable
 
 import torch
 
-from .gpu_peers import BLOCK, Dispatched, copy_row, plain_reduce, sort_slots, swiglu
-from .gpu_problems import Batch
+from fastdeploy_moe.benchmark.workload import Batch
+
+from .peers import BLOCK, Dispatched, copy_row, matrices, plain_reduce, sort_slots, swiglu
 
 IS_INSTALLED = importlib.util.find_spec("deep_gemm") is not None
 TILE = 128
@@ -15,19 +16,21 @@ TILE = 128
 LEAST_TOKENS = 4096
 
 
-@cache
-def transposed(weights: torch.Tensor) -> torch.Tensor:
-    return weights.mT.contiguous()
-
-
 def _multiply(rows: torch.Tensor, weights: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
-    out = rows.new_empty(len(rows), weights.shape[2])
+    out = rows.new_empty(len(rows), weights.shape[1])
     deep_gemm = importlib.import_module("deep_gemm")
-    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(rows, transposed(weights), out, experts)
+    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(rows, weights, out, experts)
     return out
 
 
-def deep_gemm_layer(batch: Batch) -> torch.Tensor:
+def layer(batches: list[Batch]) -> Callable[[Batch], torch.Tensor]:
+    """Holds each copy of the weights as [E,N,K], for as long as it is kept."""
+    one_of_each = {batch.experts: batch for batch in batches}
+    stacks = {key: [w.mT.contiguous() for w in matrices(b)] for key, b in one_of_each.items()}
+    return lambda batch: _layer(batch, *stacks[batch.experts])
+
+
+def _layer(batch: Batch, up_gate: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
     sorted_ids, slot_of_row, sums, weights = sort_slots(batch)
     counts = sums.diff(prepend=sums.new_zeros(1))
     padding = -counts % TILE
@@ -42,6 +45,6 @@ def deep_gemm_layer(batch: Batch) -> torch.Tensor:
     copy_row[(len(ids),)](
         batch.x, slot_of_row, places, rows, row_of_slot, hidden, batch.top_k, BLOCK
     )
-    both = _multiply(rows, batch.weights.up_gate, expert_of_row)
-    rows = _multiply(swiglu(both), batch.weights.down, expert_of_row)
+    both = _multiply(rows, up_gate, expert_of_row)
+    rows = _multiply(swiglu(both), down, expert_of_row)
     return plain_reduce(Dispatched(rows, sums, row_of_slot, weights))

@@ -4,6 +4,10 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 
+def shown(*times: float | None) -> list[str]:
+    return ["" if t is None else f"{t:.1f}" if t < 1000 else f"{t:.0f}" for t in times]
+
+
 def print_row(*cells: object) -> None:
     texts = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells)
     print("|", " | ".join(texts), "|", flush=True)

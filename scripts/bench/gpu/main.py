@@ -5,29 +5,34 @@ from pathlib import Path
 
 import torch
 
-from . import gpu_layers, gpu_ops
-from .command import Tables, make_parser, run_table
-from .shapes import SHAPES
+from ..command import Tables, make_parser, run_table
+from ..shapes import SHAPES
+from . import layers, ops
 
 GRID = [1, 8, 64, 512, 4096, 16384]
+BLOCK_SHAPES = ["qwen3_30b", "ernie_21b", "dsv3_tp8", "granite"]
+BLOCK_GRID = [1, 4, 8, 64, 512, 4096]
 OTHER_SHAPES = ["2880,2880,32,4", "4096,1408,128,8", "2048,512,512,10"]
 OTHER_SHAPES += ["3160,808,48,6", "904,488,160,5", "1280,1688,60,1"]  # drawn at random
 OFF_TILE = ["2048,768,64,8", "2040,760,64,8", "2000,744,64,8", "2047,767,64,8"]
 TABLES: Tables = {
-    "layer": (gpu_layers.layer, [*SHAPES], GRID),
-    "copies": (gpu_ops.copies, [*SHAPES], GRID),
+    "layer": (layers.layer, [*SHAPES], GRID),
+    "block": (layers.block, BLOCK_SHAPES, BLOCK_GRID),
+    "invariant": (layers.invariant, BLOCK_SHAPES, BLOCK_GRID),
+    "routed": (layers.routed, [*SHAPES], GRID),
+    "copies": (ops.copies, [*SHAPES], GRID),
     "sweep": (
-        gpu_layers.sweep,
+        layers.sweep,
         [*SHAPES, *OTHER_SHAPES],
         [2, 3, 16, 33, 128, 200, 1000, 2048, 7000],
     ),
-    "sizes": (gpu_layers.sizes, OFF_TILE, [1, 8, 512, 2048, 8192]),
-    "quantised": (gpu_layers.quantised, [*SHAPES][1:], [1, 8, 64, 4096, 16384]),
-    "rounding": (gpu_layers.rounding, [*SHAPES], [65536]),
-    "logits": (gpu_ops.logits, ["qwen3_30b", "dsv3_tp8", "mixtral"], [1, 64, 4096]),
-    "routing": (gpu_ops.routing, ["qwen3_30b", "dsv3_tp8"], GRID),
-    "calls": (gpu_ops.calls, ["1160,392,24,5"], [1, 3333]),
-    "share": (gpu_layers.share, ["7168,2048,256,8"], [64, 4096]),
+    "sizes": (layers.sizes, OFF_TILE, [1, 8, 512, 2048, 8192]),
+    "quantised": (layers.quantised, [*SHAPES][1:], [1, 8, 64, 4096, 16384]),
+    "rounding": (layers.rounding, [*SHAPES], [65536]),
+    "logits": (ops.logits, ["qwen3_30b", "dsv3_tp8", "mixtral"], [1, 64, 4096]),
+    "routing": (ops.routing, ["qwen3_30b", "dsv3_tp8"], GRID),
+    "calls": (ops.calls, ["1160,392,24,5"], [1, 3333]),
+    "shard": (layers.shard, ["7168,2048,256,8"], [64, 4096]),
 }
 
 

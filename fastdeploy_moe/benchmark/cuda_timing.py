@@ -1,4 +1,4 @@
-"""Times GPU work, as replays of a CUDA graph or as it is launched."""
+"""Times GPU work through PyTorch, as replays of a CUDA graph or as it is launched."""
 
 import math
 import statistics
@@ -9,6 +9,8 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
+
+from .timing import mean_seconds
 
 Input = TypeVar("Input")
 
@@ -65,12 +67,5 @@ def microseconds(call: Callable[[Input], Any], inputs: Sequence[Input]) -> float
 
 def eager_microseconds(call: Callable[[], Any]) -> float:
     """The median time of one call in a loop: the host's or the GPU's, whichever is slower."""
-    times = []
-    for _ in range(REPLAYS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(EAGER_CALLS):
-            call()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e6 / EAGER_CALLS
+    times = [mean_seconds(call, EAGER_CALLS, torch.cuda.synchronize) for _ in range(REPLAYS)]
+    return statistics.median(times) * 1e6

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .gpu_problems import Batch
+from fastdeploy_moe.benchmark.workload import Batch
 
 BLOCK = 1024
 
@@ -142,8 +142,16 @@ def plain_reduce(dispatched: Dispatched) -> torch.Tensor:
     return out
 
 
+def matrices(batch: Batch) -> list[torch.Tensor]:
+    """Views of shape [E,K,N]."""
+    stored = batch.experts.up_gate_proj_weight, batch.experts.down_proj_weight
+    return [weight.mT if batch.experts.layout == "nk" else weight for weight in stored]
+
+
 def grouped_mm_layer(batch: Batch) -> torch.Tensor:
+    """It has no fast path for float16, so it reads the same bits as bfloat16."""
+    up_gate, down = (weight.view(torch.bfloat16) for weight in matrices(batch))
     dispatched = sorted_dispatch(batch)
-    both = torch._grouped_mm(dispatched.rows, batch.weights.up_gate, dispatched.prefix_sums)
-    rows = torch._grouped_mm(swiglu(both), batch.weights.down, dispatched.prefix_sums)
+    both = torch._grouped_mm(dispatched.rows.view(torch.bfloat16), up_gate, dispatched.prefix_sums)
+    rows = torch._grouped_mm(swiglu(both), down, dispatched.prefix_sums)
     return plain_reduce(dispatched._replace(rows=rows))

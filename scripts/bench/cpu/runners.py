@@ -6,60 +6,82 @@ import importlib
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .cpu_problems import Array, Batch, Layer
+Array = np.ndarray[Any, Any]
 
+
+class Bits(NamedTuple):
+    """A view of an array, in a form that needs neither ml_dtypes nor a certain NumPy."""
+
+    memory: bytes
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def array(self) -> Array:
+        return np.ndarray(self.shape, self.dtype, self.memory, strides=self.strides)
+
+    def paddle(self) -> Any:
+        from fastdeploy_moe.testing import PaddleDevice
+
+        return PaddleDevice(on_gpu=False).tensor(self.array())
+
+    def torch(self) -> Any:
+        """Still a view, whose rows may overlap."""
+        import torch
+
+        memory = torch.frombuffer(bytearray(self.memory), dtype=getattr(torch, self.dtype))
+        return memory.as_strided(self.shape, [step // memory.itemsize for step in self.strides])
+
+
+class Batch(NamedTuple):
+    x: Bits
+    logits: Bits
+    ids: Bits
+    weights: Bits
+
+
+Weights = dict[str, Any]  # the fields of an ExpertWeights, with Bits for its tensors
 Call = Callable[[], Any]
 Runner = Callable[[Batch], Call]
 
 
-def to_paddle(array: Array, dtype: str | None = None) -> Any:
-    import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
-    import paddle
+def _paddle_experts(weights: Weights) -> Any:
+    from fastdeploy_moe import ExpertWeights
 
-    array = np.ascontiguousarray(array, dtype)
-    if array.dtype.name == "float8_e4m3fn":
-        return paddle.to_tensor(array.view(np.int8)).view(paddle.float8_e4m3fn)
-    return paddle.to_tensor(array.view(np.uint16) if array.dtype.name == "bfloat16" else array)
+    fields = {name: w.paddle() if isinstance(w, Bits) else w for name, w in weights.items()}
+    return ExpertWeights(**fields)
 
 
-def _paddle_weights(layer: Layer) -> dict[str, Any]:
-    return {
-        name: to_paddle(value) if isinstance(value, np.ndarray) else value
-        for name, value in layer.arguments().items()
-    }
-
-
-def fused(layer: Layer) -> Runner:
+def fused(weights: Weights) -> Runner:
     from fastdeploy_moe import moe_experts
 
-    weights = _paddle_weights(layer)
+    experts = _paddle_experts(weights)
 
     def prepare(batch: Batch) -> Call:
-        x = to_paddle(batch.x, layer.contender.dtype)
-        ids, slot_weights = to_paddle(batch.ids), to_paddle(batch.weights)
-        return lambda: moe_experts(x, ids, slot_weights, **weights)
+        x, ids, slot_weights = batch.x.paddle(), batch.ids.paddle(), batch.weights.paddle()
+        return lambda: moe_experts(x, ids, slot_weights, experts)
 
     return prepare
 
 
-def three_ops(layer: Layer) -> Runner:
+def three_ops(weights: Weights) -> Runner:
     """Also routes, which the others are spared."""
     from fastdeploy_moe import moe_expert_dispatch, moe_expert_ffn, moe_expert_reduce
 
-    weights = _paddle_weights(layer)
+    experts = _paddle_experts(weights)
 
     def prepare(batch: Batch) -> Call:
-        x, logits = to_paddle(batch.x, layer.contender.dtype), to_paddle(batch.logits)
+        x, logits = batch.x.paddle(), batch.logits.paddle()
 
         def call() -> Any:
             rows, sums, row_map, slot_weights, ids, _ = moe_expert_dispatch(
-                x, logits, None, None, layer.shape.top_k
+                x, logits, None, None, batch.ids.shape[1]
             )
-            rows = moe_expert_ffn(rows, sums, **weights)
+            rows = moe_expert_ffn(rows, sums, experts)
             return moe_expert_reduce(rows, slot_weights, row_map, ids, norm_topk_prob=True)
 
         return call
@@ -67,27 +89,23 @@ def three_ops(layer: Layer) -> Runner:
     return prepare
 
 
-def _torch_weights(layer: Layer) -> list[Any]:
+def _torch_weights(weights: Weights) -> list[Any]:
     """As [E,out,in], like PyTorch's own layers."""
-    import torch
-
-    dtype = getattr(torch, layer.contender.dtype)
     stacks = []
-    for stack in (layer.up_gate, layer.down):
-        matrices = torch.from_numpy(stack.view()).transpose(1, 2)
-        stacks.append(torch.empty(matrices.shape, dtype=dtype))
+    for name in ("up_gate_proj_weight", "down_proj_weight"):
+        matrices = weights[name].torch() if weights["layout"] == "nk" else weights[name].torch().mT
+        stacks.append(matrices.new_empty(matrices.shape))
         for expert, matrix in enumerate(matrices):
             stacks[-1][expert].copy_(matrix)
     return stacks
 
 
-def _torch_runner(layer: Layer, run: Callable[[Any, Any, Any, Any], None]) -> Runner:
+def _torch_runner(run: Callable[[Any, Any, Any, Any], None]) -> Runner:
     """`run` takes the output, x, the weights and the ids."""
     import torch
 
     def prepare(batch: Batch) -> Call:
-        x = torch.from_numpy(batch.x).to(getattr(torch, layer.contender.dtype))
-        weights, ids = torch.from_numpy(batch.weights), torch.from_numpy(batch.ids)
+        x, weights, ids = (b.torch().contiguous() for b in (batch.x, batch.weights, batch.ids))
 
         def call() -> Any:
             output = torch.empty_like(x)
@@ -99,11 +117,11 @@ def _torch_runner(layer: Layer, run: Callable[[Any, Any, Any, Any], None]) -> Ru
     return prepare
 
 
-def loop(layer: Layer) -> Runner:
+def loop(stored: Weights) -> Runner:
     import torch
     from torch.nn.functional import linear, silu
 
-    up_gate, down = _torch_weights(layer)
+    up_gate, down = _torch_weights(stored)
 
     def run(output: Any, x: Any, weights: Any, ids: Any) -> None:
         output.zero_()
@@ -113,24 +131,24 @@ def loop(layer: Layer) -> Runner:
             rows = linear(silu(gate) * up, down[expert])
             output.index_add_(0, tokens, rows * weights[tokens, slots, None].to(x.dtype))
 
-    return _torch_runner(layer, run)
+    return _torch_runner(run)
 
 
-def zentorch(layer: Layer) -> Runner:
+def zentorch(stored: Weights) -> Runner:
     import torch
 
     importlib.import_module("zentorch")
-    up_gate, down = _torch_weights(layer)
+    up_gate, down = _torch_weights(stored)
 
     def run(output: Any, x: Any, weights: Any, ids: Any) -> None:
         torch.ops.zentorch.zentorch_fused_moe(
             output, x, up_gate, down, None, None, weights, ids, False, "silu"
         )
 
-    return _torch_runner(layer, run)
+    return _torch_runner(run)
 
 
-def vllm(layer: Layer) -> Runner:
+def vllm(stored: Weights) -> Runner:
     import torch
 
     # Only the kernels are loaded, so the package's many dependencies need not be installed.
@@ -138,7 +156,7 @@ def vllm(layer: Layer) -> Runner:
     if package is None or package.origin is None:
         raise ModuleNotFoundError("No module named 'vllm'")
     torch.ops.load_library(Path(package.origin).with_name("_C.abi3.so"))
-    up_gate, down = map(torch.ops._C.convert_weight_packed, _torch_weights(layer))
+    up_gate, down = map(torch.ops._C.convert_weight_packed, _torch_weights(stored))
     unquantised, absent, packed = 0, [None] * 10, True
 
     def run(output: Any, x: Any, weights: Any, ids: Any) -> None:
@@ -146,7 +164,7 @@ def vllm(layer: Layer) -> Runner:
             output, x, up_gate, down, weights, ids, unquantised, *absent, packed
         )
 
-    return _torch_runner(layer, run)
+    return _torch_runner(run)
 
 
 def as_float32(output: Any) -> Array:

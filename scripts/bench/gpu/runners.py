@@ -1,23 +1,15 @@
-"""The calls of ours that the GPU benchmark times."""
+"""Our ways from logits to the output."""
 
 from typing import Any
 
 import torch
 
 import fastdeploy_moe as moe
-
-from .gpu_problems import Batch
-
-
-def route(batch: Batch) -> Any:
-    return moe.moe_route(batch.logits, batch.top_k, renormalize=True)
+from fastdeploy_moe.benchmark.workload import Batch
 
 
 def fused_layer(batch: Batch, **options: Any) -> torch.Tensor:
-    ids, slot_weights = route(batch)
-    weights = batch.weights
-    options |= weights.options()
-    return moe.moe_experts(batch.x, ids, slot_weights, weights.up_gate, weights.down, **options)
+    return moe.moe_experts(batch.x, *batch.route(), batch.experts, **options)
 
 
 def dispatch(batch: Batch) -> tuple[torch.Tensor, ...]:
@@ -31,6 +23,4 @@ def reduce(dispatched: tuple[torch.Tensor, ...]) -> torch.Tensor:
 
 def three_ops(batch: Batch) -> torch.Tensor:
     rows, prefix_sums, *rest = dispatch(batch)
-    weights = batch.weights
-    rows = moe.moe_expert_ffn(rows, prefix_sums, weights.up_gate, weights.down, **weights.options())
-    return reduce((rows, prefix_sums, *rest))
+    return reduce((moe.moe_expert_ffn(rows, prefix_sums, batch.experts), prefix_sums, *rest))

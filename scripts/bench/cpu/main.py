@@ -6,17 +6,17 @@ import importlib.util
 import sys
 from collections.abc import Sequence
 
-from . import cpu_layers, cpu_ops
-from .command import Tables, make_parser, run_table
+from ..command import Tables, make_parser, run_table
+from . import layers, ops
 
 FOUR_SHAPES = ["granite", "qwen3_30b", "ernie_21b", "ernie_300b_tp8"]
 TABLES: Tables = {
-    "peers": (cpu_layers.peers, FOUR_SHAPES, [1, 8, 64, 512, 2048]),
-    "types": (cpu_layers.types, FOUR_SHAPES[:1], [1, 8, 64, 512, 2048]),
-    "quantised": (cpu_layers.quantised, FOUR_SHAPES[:2], [1, 8]),
-    "overhead": (cpu_ops.overhead, [], []),
-    "small-ops": (cpu_ops.small_ops, FOUR_SHAPES[:2], [1, 64, 2048, 20480]),
-    "growth": (cpu_ops.growth, FOUR_SHAPES[:2], [2048, 20480]),
+    "peers": (layers.peers, FOUR_SHAPES, [1, 8, 64, 512, 2048]),
+    "types": (layers.types, FOUR_SHAPES[:1], [1, 8, 64, 512, 2048]),
+    "quantised": (layers.quantised, FOUR_SHAPES[:2], [1, 8]),
+    "overhead": (ops.overhead, [], []),
+    "small-ops": (ops.small_ops, FOUR_SHAPES[:2], [1, 64, 2048, 20480]),
+    "growth": (ops.growth, FOUR_SHAPES[:2], [2048, 20480]),
 }
 
 

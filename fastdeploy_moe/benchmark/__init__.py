@@ -1,0 +1,1 @@
+"""What `python -m fastdeploy_moe bench` and the benchmark scripts share."""
