@@ -1,7 +1,7 @@
 """Builds the native libraries with ninja, in parallel and incrementally.
 
 python setup_ops.py                  the Paddle ops, with CUDA if the installed Paddle has it
-python setup_ops.py --dlpack --cuda  the DLPack module, with CUDA
+python setup_ops.py --dlpack --cuda  the binding for PyTorch and CuPy, with CUDA
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ SOURCES = ROOT / "custom_ops"
 PACKAGE = ROOT / "fastdeploy_moe"
 BUILD_FOLDER = ROOT / "build/ops"
 
+CUDA_HOME = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
 CXX = shlex.split(os.environ.get("CXX", "g++"))
 COMMON_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", f"-I{SOURCES}"]
 CXX_FLAGS = [*COMMON_FLAGS, "-fPIC", "-fvisibility=hidden", "-fopenmp", "-Wall", "-Wextra"]
@@ -99,11 +100,27 @@ def paddle_has_cuda() -> bool:
     return paddle_release()["cuda_version"] != "False"
 
 
+def torch_release() -> dict[str, str | None]:
+    return runpy.run_path(str(package_folder("torch") / "version.py"))
+
+
+def has_supported_torch() -> bool:
+    version = find_package("torch") and torch_release()["__version__"]
+    return bool(version and [*map(int, version.split(".")[:2])] >= [2, 11])
+
+
+def torch_has_cuda() -> bool:
+    return torch_release()["cuda"] is not None
+
+
+def has_nvcc() -> bool:
+    return (CUDA_HOME / "bin/nvcc").exists()
+
+
 def cuda_home() -> Path:
-    home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-    if not (home / "bin/nvcc").exists():
-        raise SystemExit(f"No bin/nvcc in {home}: set CUDA_HOME to a CUDA 12.6 or later toolkit.")
-    return home
+    if not has_nvcc():
+        raise SystemExit(f"No bin/nvcc in {CUDA_HOME}: set CUDA_HOME to a toolkit, 12.6 or later.")
+    return CUDA_HOME
 
 
 def system_includes(*folders: Path | str) -> list[str]:
@@ -132,6 +149,8 @@ def paddle_binding(cuda: bool) -> Binding:
 
 def dlpack_binding() -> Binding:
     torch = package_folder("torch")
+    if not has_supported_torch():
+        raise SystemExit(f"This build needs PyTorch 2.11 or later, but {torch} is older.")
     # PyTorch's headers include dlpack.h, and the pybind11 that PyTorch itself was built with.
     flags = system_includes(sysconfig.get_path("include"), torch / "include")
     suffix = sysconfig.get_config_var("EXT_SUFFIX")
@@ -218,7 +237,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--dlpack", action="store_true", help="build the DLPack module instead")
+    parser.add_argument("--dlpack", action="store_true", help="build for PyTorch and CuPy instead")
     parser.add_argument("--cuda", action="store_true", help="include the CUDA kernels")
     parser.add_argument("--destination", type=Path, default=PACKAGE)
     parser.add_argument("--build-folder", type=Path, default=BUILD_FOLDER)
