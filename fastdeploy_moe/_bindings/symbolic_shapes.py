@@ -8,55 +8,60 @@ from typing import Any
 
 import torch
 
-Axis = tuple[int, int]  # an argument's position, and one of its axes
+Axis = tuple[int, int]  # a position among the arguments or the outputs, and an axis
 
 _UNKNOWN = -1
 _TRIAL_SIZE = 1009
 
 
-def infer_outputs(infer: Callable[..., Any], arguments: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """The shape and dtype of each output. Raises what the op would for these shapes and dtypes."""
-    # A last axis is a width of the model, so the graph may depend on its value.
-    shapes = {
-        position: [*value.shape[:-1], *map(int, value.shape[-1:])]
-        for position, value in enumerate(arguments)
-        if isinstance(value, torch.Tensor)
-    }
+class Inference:
+    """For one call. Raises what the op would for these shapes, dtypes and options."""
 
-    def outputs_given(trial: dict[Axis, int]) -> Any:
-        described = list(arguments)
-        for position, shape in shapes.items():
+    def __init__(self, infer: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        self.infer, self.arguments = infer, arguments
+        self.shapes = {i: [*a.shape] for i, a in enumerate(arguments) if torch.is_tensor(a)}
+
+    def outputs(self) -> list[tuple[list[Any], Any]]:
+        """The shape and dtype of each."""
+        return [
+            ([self._size((i, axis)) for axis in range(len(shape))], getattr(torch, dtype))
+            for i, (shape, dtype) in enumerate(self._outputs_given({}))
+        ]
+
+    def _outputs_given(self, trial: dict[Axis, int]) -> Any:
+        """Each symbol stands as its number in `trial`, or as unknown."""
+        described = list(self.arguments)
+        for position, shape in self.shapes.items():
             sizes = [
                 size if isinstance(size, int) else trial.get((position, axis), _UNKNOWN)
                 for axis, size in enumerate(shape)
             ]
-            described[position] = sizes, str(arguments[position].dtype).removeprefix("torch.")
-        return infer(tuple(described))
+            described[position] = sizes, str(described[position].dtype).removeprefix("torch.")
+        return self.infer(tuple(described))
 
-    def symbolic_size(output: int, output_axis: int) -> Any:
-        """Finds the argument whose symbols decide the size, and tries whether it is a product."""
+    def _size_given(self, output: Axis, trial: dict[Axis, int]) -> int:
+        try:
+            return int(self._outputs_given(trial)[output[0]][0][output[1]])
+        except ValueError:  # the trial contradicts another argument
+            return _UNKNOWN
 
-        def size_given(trial: dict[Axis, int]) -> int:
-            return int(outputs_given(trial)[output][0][output_axis])
+    def _size(self, output: Axis) -> Any:
+        unfixed = [shape for shape in self.shapes.values() if not isinstance(shape[-1], int)]
+        while (size := self._size_from_leading_axes(output)) is None and unfixed:
+            # It may depend on a last axis: a width of the model, which a graph may as well fix.
+            shape = unfixed.pop(0)
+            shape[-1] = int(shape[-1])
+        return torch.library.get_ctx().new_dynamic_size() if size is None else size
 
-        for position, shape in shapes.items():
-            symbols = {(position, i): s for i, s in enumerate(shape) if not isinstance(s, int)}
+    def _size_from_leading_axes(self, output: Axis) -> Any:
+        """Finds the argument whose symbols decide the size, if it is a product of them."""
+        if (size := self._size_given(output, {})) != _UNKNOWN:
+            return size
+        for position, shape in self.shapes.items():
+            symbols = {(position, i): s for i, s in enumerate(shape[:-1]) if not isinstance(s, int)}
             ones = dict.fromkeys(symbols, 1)
-            if not symbols or (factor := size_given(ones)) == _UNKNOWN:
-                continue
-            grown = {axis: size_given(ones | {axis: _TRIAL_SIZE}) for axis in symbols}
-            if set(grown.values()) - {factor} == {factor * _TRIAL_SIZE}:
-                return factor * math.prod(symbols[a] for a in symbols if grown[a] != factor)
-            break
-        return torch.library.get_ctx().new_dynamic_size()
-
-    return [
-        (
-            [
-                symbolic_size(output, i) if size == _UNKNOWN else size
-                for i, size in enumerate(shape)
-            ],
-            getattr(torch, dtype),
-        )
-        for output, (shape, dtype) in enumerate(outputs_given({}))
-    ]
+            if symbols and (factor := self._size_given(output, ones)) != _UNKNOWN:
+                grown = {a: self._size_given(output, ones | {a: _TRIAL_SIZE}) for a in symbols}
+                if set(grown.values()) - {factor} == {factor * _TRIAL_SIZE}:
+                    return factor * math.prod(symbols[a] for a in symbols if grown[a] != factor)
+        return None

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .symbolic_shapes import infer_outputs
+from .symbolic_shapes import Inference
 
 _NAMESPACE = "fastdeploy_moe"
 
@@ -31,7 +31,7 @@ def _load() -> tuple[Any, Any]:
         raise ImportError(
             f"fastdeploy_moe has no binding for PyTorch {torch.__version__}. {rebuild}"
         ) from error
-    if torch.__version__.split(".")[:2] != binding.TORCH_VERSION.split(".")[:2]:
+    if not torch.__version__.startswith(binding.TORCH_VERSION):
         raise ImportError(
             f"fastdeploy_moe was built for PyTorch {binding.TORCH_VERSION}, "
             f"but {torch.__version__} is installed. {rebuild}"
@@ -77,7 +77,12 @@ def _register(name: str, entry: Any, infer: Callable[..., Any], declarations: li
         return _binding.run_dispatched(entry, arguments)
 
     def fake(*arguments: Any) -> list[torch.Tensor]:
-        outputs = infer_outputs(infer, arguments)
+        device = arguments[0].device
+        for declaration, value in zip(declarations, arguments, strict=True):
+            if torch.is_tensor(value) and value.device != device:
+                argument = declaration.split()[1]
+                raise ValueError(f"{argument} must be on {device}, but is on {value.device}")
+        outputs = Inference(infer, arguments).outputs()
         return [arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in outputs]
 
     qualified = f"{_NAMESPACE}::{name}"
