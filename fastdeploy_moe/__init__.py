@@ -6,6 +6,7 @@ from . import distributed, incubate
 from ._bindings import HAS_PADDLE
 from .activations import Activation
 from .experts import ExpertWeights
+from .integrations.conversion import convert
 from .ops import (
     fused_expert_moe,
     moe_align_block_size,
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Activation",
     "ExpertWeights",
+    "convert",
     "distributed",
     "fused_expert_moe",
     "incubate",

@@ -17,10 +17,13 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-# The page on sharding needs several processes, and the distributed tests run it.
+# The page on sharding needs several processes. The tests of their subjects run these.
+RUN_ELSEWHERE = ("distributed.md", "models.md", "pytorch.md")
+
+
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page, "python") and page.name != "distributed.md"],
+    [page for page in PAGES if blocks(page, "python") and page.name not in RUN_ELSEWHERE],
     ids=lambda page: page.name,
 )
 def test_examples(page, tmp_path, monkeypatch):

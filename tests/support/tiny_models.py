@@ -82,7 +82,11 @@ _OWN = {
     },
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": _HYBRID,
-    "kolibri1_1": {"index_layers": [1], "layer_types": ["sliding_attention", "indexed_attention"]},
+    "kolibri1_1": {
+        "index_num_heads": 1,
+        "index_layers": [1],
+        "layer_types": ["sliding_attention", "indexed_attention"],
+    },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": 8, "num_hidden_layers": 4},
     "mimo_v2_flash": {"num_key_value_heads": 2},
