@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -26,19 +26,19 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike, make: Any = np.empty
 
 
 def stack_experts(
-    work: Callable[[int], Mapping[str, Array]], experts: int, label: str
+    work: Callable[[int], Mapping[str, Array]], experts: Sequence[int], label: str
 ) -> dict[str, Array]:
     """Stacks the arrays that `work` makes for each expert, on all cores, with a progress bar."""
-    from huggingface_hub.utils.tqdm import tqdm  # slow to import; honours HF_HUB_DISABLE_...
+    from huggingface_hub.utils.tqdm import tqdm  # which is slow to import
 
     stacks: dict[str, Array] = {}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = pool.map(work, range(experts))
-        for expert, parts in enumerate(tqdm(results, label, experts, leave=False, unit="expert")):
+        results = pool.map(work, experts)
+        for index, parts in enumerate(tqdm(results, label, len(experts), False, unit="expert")):
             stacks = stacks or {
-                name: aligned_empty((experts, *part.shape), part.dtype)
+                name: aligned_empty((len(experts), *part.shape), part.dtype)
                 for name, part in parts.items()
             }
             for name, part in parts.items():
-                stacks[name][expert] = part
+                stacks[name][index] = part
     return stacks

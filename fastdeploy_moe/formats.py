@@ -144,7 +144,7 @@ class WeightFormat:
             except ValueError as error:
                 raise ValueError(f"{error} (expert {expert})") from None
 
-        return stack_experts(quantize_one, len(matrices), name)
+        return stack_experts(quantize_one, range(len(matrices)), name)
 
     def __str__(self) -> str:
         if sum(self.names == other.names for other in FORMATS) == 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import sys
@@ -42,7 +43,8 @@ def tensor_sharing(array: Any, place: Any = None) -> Any:
 
 
 def share_memory(source: Any, target: Any) -> None:
-    source._share_underline_tensor_to(target)
+    """Unlike after `detach()`, a later cast of one of them in place leaves the other alone."""
+    target.get_tensor()._share_data_with(source.get_tensor())
 
 
 def has_values(tensor: Any) -> bool:
@@ -135,31 +137,54 @@ class Layer(paddle.nn.Layer):
 _SET_STATE_DICT = inspect.unwrap(paddle.nn.Layer.set_state_dict).__code__
 
 
+def _distributed_targets(targets: Mapping[Any, Any], metadata_list: Any) -> dict[Any, Any]:
+    """`targets` holds tensors, or from `sharded_state_dict()` records that hold them."""
+    names = {key: key if isinstance(key, str) else key[0] for key in targets}
+    held = {names[key]: getattr(value, "local_tensor", value) for key, value in targets.items()}
+    ours = {name: tensor for name, tensor in held.items() if isinstance(tensor, Parameter)}
+    saved = {
+        name: (getattr(chunk, "global_shape", None) or chunk.local_shape, chunk.dtype)
+        for metadata in metadata_list
+        for name, (chunk, *_) in metadata.state_dict_metadata.items()
+    }
+    result = dict(targets)
+    for key, name in names.items():
+        if name in ours and result[key] is ours[name]:
+            result[key] = ours[name].distributed_target(name, ours, saved)
+        elif name in ours:
+            result[key] = copy.copy(result[key])
+            result[key].local_tensor = ours[name].distributed_target(name, ours, saved)
+    return result
+
+
 def _consult_parameters_in_distributed_loads() -> None:
     """That load copies whatever overlaps, in whatever dtype, and calls nothing of a layer's."""
     module: Any = sys.modules[paddle.distributed.load_state_dict.__module__]
-    if (find_files := getattr(module, "get_rank_to_files", None)) is None:
-        return
+    manager: Any = getattr(module, "_metadata_manager", None)
 
-    @functools.wraps(find_files)
-    def consulting(metadata_list: Any, files: Any, targets: Any, *rest: Any, **more: Any) -> Any:
-        ours = {key: value for key, value in targets.items() if isinstance(value, Parameter)}
-        saved = {
-            key: (getattr(chunk, "global_shape", None) or chunk.local_shape, chunk.dtype)
-            for metadata in (metadata_list if ours else ())
-            for key, (chunk, *_) in metadata.state_dict_metadata.items()
-        }
-        try:
-            targets.update(
-                {k: value.distributed_target(k, ours, saved) for k, value in ours.items()}
-            )
-        except ValueError:
-            if hasattr(module, "_metadata_manager"):  # or the next load would take it for its own
-                module._metadata_manager.clear()
-            raise
-        return find_files(metadata_list, files, targets, *rest, **more)
+    def consulting(load: Any) -> Any:
+        @functools.wraps(load)
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            call = inspect.signature(load).bind(*arguments, **keywords)
+            first, targets = next(iter(call.arguments.items()))
+            if not any(
+                isinstance(getattr(t, "local_tensor", t), Parameter) for t in targets.values()
+            ):
+                return load(*arguments, **keywords)
+            metadata = call.arguments.get("metadata_list") or manager.get_metadata_list()
+            try:
+                call.arguments[first] = _distributed_targets(targets, metadata)
+            except ValueError:
+                if manager is not None:  # or the next load would take this metadata for its own
+                    manager.clear()
+                raise
+            return load(*call.args, **call.kwargs)
 
-    module.get_rank_to_files = consulting
+        return wrapper
+
+    for name in ("_load_state_dict", "local_load_state_dict"):
+        if hasattr(module, name):
+            setattr(module, name, consulting(getattr(module, name)))
 
 
 _consult_parameters_in_distributed_loads()

@@ -204,7 +204,7 @@ class ShardedMoE(Layer):
             "mode": self.share.mode,
             "placement (a checksum)": zlib.crc32(repr(self.share.owners).encode()),
             "the router's weights (checksums)": [
-                zlib.crc32(to_array(weight).data) for weight in routers if weight is not None
+                zlib.crc32(to_array(weight).tobytes()) for weight in routers if weight is not None
             ],
         }
 

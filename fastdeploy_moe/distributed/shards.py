@@ -127,10 +127,13 @@ class Shard:
         """This shard of the layer's parameter `name`. It may be a view."""
         if name in ROUTER_PARAMETERS:
             return tensor
-        is_shared = name.startswith(SHARED)
-        if not is_shared and self.owners is not None:
+        if not name.startswith(SHARED) and self.owners is not None:
             return tensor[self.experts]
-        part = self.shared_width if is_shared else self.width
+        return self.take_width(name, tensor, formats)
+
+    def take_width(self, name: str, tensor: Any, formats: LayerFormats = _UNQUANTIZED) -> Any:
+        """This shard's slice of I, of any number of experts."""
+        part = self.shared_width if name.startswith(SHARED) else self.width
         if len(part) == self.config.width_of(name):
             return tensor
         _, is_matrix, suffix = name.partition("_weight")

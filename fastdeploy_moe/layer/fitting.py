@@ -1,4 +1,4 @@
-"""Whether tensors belong together, judged by their names, shapes and dtypes."""
+"""Whether tensors belong together, judged by their names, shapes and dtypes. Needs no Paddle."""
 
 from __future__ import annotations
 
@@ -6,11 +6,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from .._arrays import Array
 from ..config import (
     DTYPES,
     EXPERT_BIASES,
     MATRICES,
     ROUTED_MATRICES,
+    SCALES,
     SHARED,
     LayerConfig,
     LayerFormats,
@@ -32,10 +36,28 @@ Specs = Mapping[str, TensorSpec]
 CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "int8"}
 # A layer uses these whenever it holds them, whatever its options say.
 BIASES = ("gate_bias", "gate_correction_bias", *EXPERT_BIASES)
+_ROUNDING = 2.0**-8  # what a scale suffers in bfloat16
 _WHOLE_LAYER = {"gate_weight", *ROUTED_MATRICES}
 _ADVICE = (
     "make the layer with the sizes, options, dtype, quant_method and group_size that were saved"
 )
+
+
+def spec_of(value: Any) -> TensorSpec:
+    """Of a Paddle tensor or a NumPy array."""
+    return TensorSpec(tuple(value.shape), str(value.dtype).removeprefix("paddle."))
+
+
+def specs_of(tensors: Mapping[str, Any]) -> dict[str, TensorSpec]:
+    return {name: spec_of(value) for name, value in tensors.items()}
+
+
+def possible_specs(
+    config: LayerConfig, formats: LayerFormats, experts: int | None = None
+) -> dict[str, TensorSpec]:
+    """Of the parameters that a layer must hold, and of the BIASES that it may."""
+    config = dataclasses.replace(config, use_correction_bias=True, with_bias=True)
+    return config.parameter_specs(formats, experts)
 
 
 def check_state(held: Specs, saved: Specs) -> None:
@@ -78,14 +100,35 @@ def check_tensor(name: str, given: TensorSpec, wanted: Specs, formats: LayerForm
         raise ValueError(f"{name} must be {wanted[name]}{reason}, but is {given}")
 
 
-def check_tensors(given: Specs, wanted: Specs, formats: LayerFormats) -> None:
+def check_tensors(given: Specs, wanted: Specs, formats: LayerFormats, dtype: str) -> None:
     for name, spec in given.items():
         check_tensor(name, spec, wanted, formats)
     if missing := [name for name in wanted if name not in given and name not in BIASES]:
         raise ValueError(f"this layer needs {missing[0]}, for {formats.of(missing[0])}")
-    floating = {name: spec.dtype for name, spec in given.items() if wanted[name].dtype is None}
-    if len(set(floating.values())) > 1:
-        raise ValueError(f"the experts' tensors must have one dtype, but have {floating}")
+    for name, spec in given.items():
+        if spec.dtype not in (wanted[name].dtype, dtype):
+            raise ValueError(f"the layer's dtype is {dtype}, but {name} is {spec.dtype}")
+
+
+def check_finite(name: str, array: Array) -> None:
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} has NaN or infinity")
+
+
+def cast(name: str, array: Array, dtype: str) -> Array:
+    """A parameter in another dtype. Only float16 has a narrower range than the others."""
+    if dtype != "float16" or array.dtype == np.float16:
+        return array.astype(dtype, copy=False)
+    exact = array.astype(np.float32)
+    with np.errstate(over="ignore"):
+        result = exact.astype(np.float16)
+    lost = np.isinf(result).any()
+    if name in SCALES:  # which are up to 127 times smaller than the weights, and underflow first
+        rows, errors = (a.reshape(len(a), -1).astype(np.float64) for a in (exact, result - exact))
+        lost = (np.linalg.norm(errors, axis=1) > _ROUNDING * np.linalg.norm(rows, axis=1)).any()
+    if lost:
+        raise ValueError(f"{name} has values that float16 cannot hold: use bfloat16")
+    return result
 
 
 def _stored_width(prefix: str, given: Specs, quant_method: str) -> int:
@@ -121,7 +164,7 @@ def stored_formats(config: LayerConfig, given: Specs, *quant_methods: Any) -> La
 
 def stored_dtype(config: LayerConfig, formats: LayerFormats, given: Specs) -> str | None:
     """The activations' dtype, if any of the tensors has it."""
-    wanted = dataclasses.replace(config, with_bias=True).parameter_specs(formats)
+    wanted = possible_specs(config, formats)
     return next((given[n].dtype for n in wanted if n in given and wanted[n].dtype is None), None)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -26,9 +27,9 @@ from ..config import (
 from ..experts import ExpertWeights
 from ..formats import weight_format
 from ..ops import moe_block, moe_experts, moe_route, router_logits
-from . import fitting
-from .holder import ParameterHolder, specs_of
-from .sources import Source
+from . import fitting, saved
+from .holder import ParameterHolder
+from .sources import open_source
 from .weights import as_array, new_weight, to_array, to_tensor
 
 
@@ -134,7 +135,7 @@ class FusedMoE(ParameterHolder):
             if not isinstance(value, paddle.Tensor):
                 raise TypeError(f"{name} must be a Paddle tensor, but is {type(value).__name__}")
         config, formats, dtype = fitting.describe(
-            specs_of(tensors), quant_method, shared_quant_method, dtype, top_k=top_k, **more
+            fitting.specs_of(tensors), quant_method, shared_quant_method, dtype, top_k=top_k, **more
         )
         return cls._assemble(config, formats, dtype, tensors)
 
@@ -157,16 +158,24 @@ class FusedMoE(ParameterHolder):
         `source` is a folder or a Hugging Face model id. With `quant_method`, each expert is
         quantised as it is read. With `shard`, a mode of `shard()`, only this rank's part is read.
         """
-
-        def open_source() -> Source:
-            return Source(source, layer, revision, dtype, quant_method, group_size)
-
+        find = functools.partial(
+            open_source, source, layer, revision, dtype, quant_method, group_size
+        )
         if shard is not None:
-            return cls._sharded.load(cls, open_source, group, shard, placement)
+            return cls._sharded.load(cls, find, group, shard, placement)
         if group is not None or placement is not None:
             raise ValueError("group and placement need shard to name a mode, but it is None")
-        found = open_source()
-        return cls._assemble(found.config, found.formats, found.dtype, to_tensors(found.read()))
+        found = find()
+        return cls._assemble(found.config, found.formats, found.dtype, to_tensors(found.read(None)))
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """For `from_pretrained(folder)`. A layer that is there stays whole until the end."""
+        self._check_parts()
+        tensors = self._tensors()
+        if others := self.state_dict().keys() - tensors.keys():
+            raise ValueError(f"a saved layer has no place for {min(others)}: save the state dict")
+        arrays = {name: as_array(weight) for name, weight in tensors.items()}
+        saved.save(folder, self.config, self._formats, self._dtype_name, arrays)
 
     def quantize(self, quant_method: str, *, group_size: int | None = None) -> FusedMoE:
         """A copy whose experts are quantised, the shared one too. The router stays as it is."""

@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import numpy as np
 import paddle
 
 from .._bindings import Tensor
 from .._bindings.paddle_private import Layer, has_values
-from ..config import DTYPES, MATRICES, OPTIONS, PARAMETERS, LayerConfig, LayerFormats, dtype_name
-from ..formats import SCALE, TensorSpec
+from ..config import (
+    DTYPES,
+    MATRICES,
+    OPTIONS,
+    PARAMETERS,
+    SCALES,
+    LayerConfig,
+    LayerFormats,
+    dtype_name,
+)
+from ..formats import TensorSpec
 from . import fitting
-from .weights import PinnedWeight, Weight, as_array, spec_of
+from .fitting import spec_of, specs_of
+from .weights import PinnedWeight, Weight, as_array
 
 Self = TypeVar("Self", bound="ParameterHolder")
 
-_SCALES = tuple(name + SCALE for name in MATRICES)
-_BFLOAT16_ROUNDING = 2.0**-8
+# A shard also has two that tell its weights from another's of the same shapes.
+_STATE = (*PARAMETERS, "expert_map", "share_rank")
 
 
 class ParameterHolder(Layer):
@@ -73,12 +81,11 @@ class ParameterHolder(Layer):
         return {name: value for name in PARAMETERS if (value := getattr(self, name)) is not None}
 
     def _specs(self) -> dict[str, TensorSpec]:
-        """Of the parameters that the layer can hold."""
-        config = dataclasses.replace(self.config, use_correction_bias=True, with_bias=True)
-        return config.parameter_specs(self._formats, self._experts_held)
+        return fitting.possible_specs(self.config, self._formats, self._experts_held)
 
     def _check_parts(self) -> None:
-        fitting.check_tensors(specs_of(self._tensors()), self._specs(), self._formats)
+        given = specs_of(self._tensors())
+        fitting.check_tensors(given, self._specs(), self._formats, self._dtype_name)
 
     def _hold(self, tensors: Mapping[str, Tensor]) -> None:
         """Takes these tensors themselves as parameters."""
@@ -128,16 +135,11 @@ class ParameterHolder(Layer):
         return parameter
 
     def before_load(self, state: Mapping[str, Any]) -> None:
-        held = self.own_parameters()
-        names = [name for name in (*PARAMETERS, *SHARD_PARAMETERS) if state.get(name) is not None]
-        fitting.check_state(
-            {
-                name: spec_of(held[name])
-                for name in (*PARAMETERS, *SHARD_PARAMETERS)
-                if name in held
-            },
-            {name: spec_of(_as_saved(state[name])) for name in names},
+        held, saved = (
+            {name: spec_of(tensors[name]) for name in _STATE if tensors.get(name) is not None}
+            for tensors in (self.own_parameters(), state)
         )
+        fitting.check_state(held, saved)
 
     def before_cast(self, dtype: Any) -> None:
         try:
@@ -146,8 +148,8 @@ class ParameterHolder(Layer):
             raise ValueError(f"a MoE layer can be cast to one of {DTYPES}, not {dtype}") from None
         if name == "float16" != self._dtype_name:
             for key, scale in self._tensors().items():
-                if key in _SCALES and not scale.keeps_dtype and has_values(scale):
-                    check_scale_fits_float16(key, as_array(scale))
+                if key in SCALES and not scale.keeps_dtype and has_values(scale):
+                    fitting.cast(key, as_array(scale), name)
         self._last_dtype = name
 
     def astype(self: Self, dtype: Any = None) -> Self:
@@ -167,27 +169,3 @@ class ParameterHolder(Layer):
         formats = fitting.stored_formats(config, specs, *methods)
         dtype = fitting.stored_dtype(config, formats, specs) or DTYPES[0]
         self._configure(config, formats, dtype, specs["down_proj_weight"].shape[0])
-
-
-# A shard has these too, which tell its weights from another's of the same shapes.
-SHARD_PARAMETERS = ("expert_map", "share_rank")
-
-
-def specs_of(tensors: Mapping[str, Any]) -> dict[str, TensorSpec]:
-    return {name: spec_of(value) for name, value in tensors.items()}
-
-
-def _as_saved(value: Any) -> Any:
-    return value if isinstance(value, paddle.Tensor) else np.asarray(value)
-
-
-def check_scale_fits_float16(name: str, scale: Any) -> None:
-    """A scale is up to 127 times smaller than its weights, so it underflows long before them."""
-    exact = scale.reshape(len(scale), -1).astype(np.float64)
-    with np.errstate(over="ignore"):
-        errors = np.linalg.norm(exact.astype(np.float16) - exact, axis=1)
-    if (lost := errors > _BFLOAT16_ROUNDING * np.linalg.norm(exact, axis=1)).any():
-        raise ValueError(
-            f"float16 cannot hold {name} of expert {lost.argmax()}: "
-            "cast the layer before quantising it, or keep it in bfloat16"
-        )

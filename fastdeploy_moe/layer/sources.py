@@ -2,53 +2,123 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from .. import checkpoints
-from .._arrays import Array
-from ..config import DTYPES, LayerConfig, LayerFormats, dtype_name
+from .._arrays import Array, aligned_empty, stack_experts
+from ..config import DTYPES, MATRICES, SCALES, LayerConfig, LayerFormats, dtype_name
 from ..formats import NO_GROUPS, WeightFormat, weight_format
+from . import fitting, saved
 
 
-class Source:
-    """`config`, `formats` and `dtype` are those that the layer will have. Nothing is read yet."""
+class Source(NamedTuple):
+    """The layer that a load will make. `read` takes a shard, or None for the whole layer."""
 
     config: LayerConfig
+    formats: LayerFormats
+    dtype: str
+    read: Callable[[Any], dict[str, Array]]
 
-    def __init__(
-        self,
-        source: str | os.PathLike[str],
-        layer: int | None,
-        revision: str | None,
-        dtype: Any,
-        quant_method: str | None,
-        group_size: int | None,
-    ) -> None:
-        if quant_method is None and group_size not in (None, NO_GROUPS):
-            raise ValueError(f"group_size={group_size!r} needs a quant_method, but that is None")
-        wanted = None if quant_method is None else weight_format(quant_method, group_size)
-        self._block = checkpoints.Block(source, layer, revision)
-        self.config = self._block.config
-        self.dtype = dtype_name(DTYPES[0] if dtype is None else dtype)
-        self._stored = LayerFormats(*map(weight_format, self._block.formats))
-        if not self.config.shared_intermediate_size:
-            self._stored = LayerFormats(self._stored.routed, self._stored.routed)
-        self.formats = LayerFormats(*(_target(stored, wanted) for stored in self._stored))
-        self.config.check_sizes(self.formats)
 
-    def read(self, shard: Any = None) -> dict[str, Array]:
-        def quantize(name: str, matrix: Array) -> dict[str, Array]:
-            return self.formats.of(name).quantize(name, matrix)
+def open_source(
+    source: str | os.PathLike[str],
+    layer: int | None,
+    revision: str | None,
+    dtype: Any,
+    quant_method: str | None,
+    group_size: int | None,
+) -> Source:
+    """Reads no weights."""
+    if quant_method is None and group_size not in (None, NO_GROUPS):
+        raise ValueError(f"group_size={group_size!r} needs a quant_method, but that is None")
+    dtype = None if dtype is None else dtype_name(dtype)
 
-        return self._block.read(
-            self.dtype, shard, None if self.formats == self._stored else quantize
+    def target(config: LayerConfig, stored: LayerFormats) -> LayerFormats:
+        routed, shared = (_target(record, quant_method, group_size) for record in stored)
+        formats = LayerFormats(routed, shared if config.shared_intermediate_size else routed)
+        config.check_sizes(formats)
+        return formats
+
+    folder = Path(source).expanduser()
+    is_saved_layer = (folder / saved.DESCRIPTION).is_file()
+    if layer is None:
+        if is_saved_layer:
+            return _saved_layer(folder, dtype, target)
+        if not folder.is_dir():
+            raise FileNotFoundError(
+                f"{source} is not a folder. If it is a model id, give layer too"
+            )
+        raise ValueError(
+            f"{source} has no {saved.DESCRIPTION}, so it holds no saved layer: "
+            "for a model's checkpoint, give the decoder layer's index as layer"
         )
+    if is_saved_layer and not (folder / "config.json").exists():
+        raise ValueError(f"{source} holds one saved layer, so layer must be None, but is {layer!r}")
+    return _model_block(checkpoints.Block(source, layer, revision), dtype or DTYPES[0], target)
 
 
-def _target(stored: WeightFormat, wanted: WeightFormat | None) -> WeightFormat:
-    if wanted is not None and stored.is_quantized and wanted is not stored:
+Target = Callable[[LayerConfig, LayerFormats], LayerFormats]
+
+
+def _target(stored: WeightFormat, quant_method: str | None, group_size: int | None) -> WeightFormat:
+    if quant_method is None or (quant_method in stored.names and group_size is None):
+        return stored
+    wanted = weight_format(quant_method, group_size)
+    if stored.is_quantized and wanted is not stored:
         raise ValueError(
             f"the experts are already quantised, with {stored}, so they cannot be given {wanted}"
         )
-    return wanted or stored
+    return wanted
+
+
+def _model_block(block: checkpoints.Block, dtype: str, target: Target) -> Source:
+    stored = LayerFormats(*map(weight_format, block.formats))
+    formats = target(block.config, stored)
+
+    def quantize(name: str, matrix: Array) -> dict[str, Array]:
+        record = formats.of(name)
+        return record.quantize(name, matrix) if record.is_quantized else {name: matrix}
+
+    convert = None if formats == stored else quantize
+    return Source(block.config, formats, dtype, lambda shard: block.read(dtype, shard, convert))
+
+
+def _saved_layer(folder: Path, dtype: str | None, target: Target) -> Source:
+    config, stored, stored_dtype, arrays = saved.load(folder)
+    specs = fitting.possible_specs(config, stored)
+    try:
+        fitting.check_tensors(fitting.specs_of(arrays), specs, stored, stored_dtype)
+        for name in SCALES & arrays.keys():
+            fitting.check_finite(name, arrays[name])
+    except ValueError as error:
+        raise ValueError(f"in the layer saved in {folder}, {error}") from None
+    formats, dtype = target(config, stored), dtype or stored_dtype
+
+    def cast(name: str, array: Array) -> Array:
+        return array if specs[name].dtype else fitting.cast(name, array, dtype)
+
+    def quantize(name: str, shard: Any, expert: int) -> dict[str, Array]:
+        matrix = arrays[name][expert : expert + 1]
+        matrix = shard.take_width(name, matrix) if shard else matrix
+        return formats.of(name).quantize(name, cast(name, matrix)[0])
+
+    def read(shard: Any) -> dict[str, Array]:
+        result = {}
+        for name in filter(shard.holds, arrays) if shard else arrays:
+            if name in MATRICES and formats.of(name) is not stored.of(name):
+                count = len(arrays[name])
+                experts = shard.experts if shard and count > 1 else range(count)
+                result |= stack_experts(functools.partial(quantize, name, shard), experts, name)
+            else:
+                part = cast(name, shard.take(name, arrays[name], stored) if shard else arrays[name])
+                result[name] = aligned_empty(part.shape, part.dtype)
+                np.copyto(result[name], part)
+        return result
+
+    return Source(config, formats, dtype, read)

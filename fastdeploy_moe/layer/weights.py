@@ -15,13 +15,9 @@ from .._bindings import Tensor
 from .._bindings.paddle_private import Parameter, has_values, share_memory, tensor_sharing
 from ..config import PARAMETERS
 from ..formats import TensorSpec
-from .fitting import CARRIERS, check_state
+from .fitting import CARRIERS, check_state, spec_of
 
 _FP8 = "float8_e4m3fn"
-
-
-def spec_of(value: Tensor | Array) -> TensorSpec:
-    return TensorSpec(tuple(value.shape), str(value.dtype).removeprefix("paddle."))
 
 
 def to_array(tensor: Tensor) -> Array:
@@ -59,7 +55,9 @@ class Weight(Parameter):
     @classmethod
     def holding(cls, tensor: Tensor) -> Any:
         # Only through a trainable weight does backward() reach the ops, which then refuse it.
-        return cls.from_tensor(tensor.detach(), trainable=paddle.is_floating_point(tensor))
+        weight = cls(list(tensor.shape), tensor.dtype, trainable=paddle.is_floating_point(tensor))
+        share_memory(tensor, weight)
+        return weight
 
     @classmethod
     def _restore(cls, array: Array, stop_gradient: bool, place: Any = None) -> Any:
@@ -87,7 +85,7 @@ class Weight(Parameter):
         self.copy_(to_tensor(array.view(_FP8), self.place if has_values(self) else None), True)
 
     def distributed_target(self, key: str, targets: Mapping[str, Any], saved: Any) -> Any:
-        if isinstance(key, str) and not self.is_dist():
+        if not self.is_dist():
             prefix = key.removesuffix(key.rpartition(".")[2])
             keys = {name: prefix + name for name in (*PARAMETERS, key.removeprefix(prefix))}
             check_state(
@@ -96,7 +94,7 @@ class Weight(Parameter):
             )
         # The file has FP8 as int8, which the load would make this parameter's dtype.
         is_fp8 = self.dtype == paddle.float8_e4m3fn
-        return self.detach().view(CARRIERS[_FP8]) if is_fp8 else self
+        return self.detach().view(CARRIERS[_FP8]) if is_fp8 and has_values(self) else self
 
 
 class PinnedWeight(Weight):

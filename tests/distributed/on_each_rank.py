@@ -12,7 +12,7 @@ import paddle.distributed as dist
 import pytest
 import safetensors.numpy
 from support.checks import assert_rows_close, assert_same_bits
-from support.layers import array, tensor
+from support.layers import LATER_OPTIONS, array, tensor
 from support.problems import BF16, FP8, FP16, FP32, floats, ints
 from support.stored import StoredItem, unpack
 from test_processes import free_port
@@ -78,7 +78,9 @@ def expert_bytes(layer):
         (BF16, {}),
         (FP16, {"activation": "swigluoai", "shared_intermediate_size": 0}),
         (FP32, {"scoring": "sigmoid", "use_correction_bias": True, "routed_scaling_factor": 2.5}),
-        (BF16, {"with_bias": False, "shared_intermediate_size": 1}),
+        (BF16, {"with_bias": False, "shared_intermediate_size": 1, "shared_expert_gate": True}),
+        (BF16, LATER_OPTIONS),
+        (BF16, {"activation": "relu2", "shared_activation": "geglu"}),
     ],
 )
 def test_agrees_with_one_rank(mode, dtype, options):
@@ -166,6 +168,41 @@ def test_copies_and_state_dicts(mode):
     for other in (restored, copy.deepcopy(sharded), pickle.loads(pickle.dumps(sharded))):
         assert_agree(other, layer, tokens(mode))
     assert_agree(sharded.astype("float32"), layer.astype("float32"), tokens(mode, dtype=FP32))
+
+
+@with_others
+@pytest.mark.parametrize("mode", ["expert", "all_to_all"])
+def test_the_state_of_another_placement_or_of_the_whole_layer(mode):
+    layer = make_layer()
+    saved = layer.shard(mode=mode, placement=[e % RANKS for e in reversed(range(EXPERTS))])
+    model = paddle.nn.Sequential(layer.shard(mode=mode))
+    with pytest.raises(ValueError, match="the placement that were saved"):
+        model.set_state_dict(paddle.nn.Sequential(saved).state_dict())
+    with pytest.raises(ValueError, match="that were saved"):
+        model[0].set_state_dict(layer.state_dict())
+    assert_agree(model, layer, tokens(mode))
+
+
+@pytest.fixture
+def common_folder(tmp_path):
+    folder = [tmp_path]
+    if RANKS > 1:
+        dist.broadcast_object_list(folder, src=0)
+    return folder[0]
+
+
+@each_mode
+@pytest.mark.parametrize("when", ["before saving", "while loading"])
+def test_a_shard_of_a_saved_layer(mode, when, common_folder):
+    layer = make_layer(256, shared_intermediate_size=256, **LATER_OPTIONS)
+    quantised = layer.quantize("weight_only_int4")
+    (quantised if when == "before saving" else layer).save_pretrained(common_folder)
+    loaded = FusedMoE.from_pretrained(common_folder, shard=mode, quant_method="weight_only_int4")
+    assert_agree(loaded, quantised, tokens(mode))
+    expected = quantised.shard(mode=mode).state_dict()
+    assert loaded.state_dict().keys() == expected.keys()
+    for name, weight in loaded.state_dict().items():
+        assert_same_bits(array(weight), array(expected[name]))
 
 
 @pytest.mark.skipif(RANKS != 2, reason="they were stored by two ranks")

@@ -7,6 +7,7 @@ import pytest
 from support.checks import assert_rows_close, assert_same_bits
 from support.layers import (
     EVERY_OPTION,
+    LATER_OPTIONS,
     array,
     assert_layer_is_right,
     make_layer,
@@ -38,6 +39,27 @@ def test_quantize(method, group_size, dtype):
     quantized.gate_weight.set_value(np.zeros((256, 8), np.float32))
     assert layer.quant_method == "none"
     assert_same_bits(tuple(parameters_of(layer).values()), tuple(before.values()))
+
+
+@pytest.mark.parametrize("method", ROUNDING)
+def test_later_options(method):
+    layer = make_layer(**EVERY_OPTION | LATER_OPTIONS).quantize(method)
+    assert_layer_is_right(layer, tokens(7, 128))
+
+
+def test_int4_has_groups_unless_told_otherwise():
+    layer = make_layer()
+    assert layer.quantize("weight_only_int4").down_proj_weight_scale.shape == [8, 2, 128]
+    assert layer.quantize("weight_only_int4", group_size=-1).down_proj_weight_scale.shape == [
+        8,
+        128,
+    ]
+
+
+def test_tiny_float16_weights():
+    layer, x = make_layer(dtype="float16"), tokens(5, 128, dtype="float16") * 30
+    layer.down_proj_weight.set_value(array(layer.down_proj_weight) * np.float16(3e-5))
+    assert_rows_close(array(layer.quantize("weight_only_int8")(x)), array(layer(x)), 0.02)
 
 
 def test_fp8_takes_any_size():

@@ -25,6 +25,14 @@ EVERY_OPTION = {
     "shared_intermediate_size": 128,
     "with_bias": True,
 }
+LATER_OPTIONS = {
+    "scoring": "sqrt_softplus",
+    "group_score": "max",
+    "activation": fastdeploy_moe.Activation("swiglu_limit", layout="interleaved", limit=1.5),
+    "shared_activation": "relu2",
+    "shared_expert_gate": True,
+    "batch_invariant": True,
+}
 each_mode = pytest.mark.parametrize("mode", ["eager", "sot", "full_graph"])
 
 
@@ -52,7 +60,8 @@ def parameters_of(layer):
 
 def assert_layer_is_right(layer, x, output=None):
     output = layer(x) if output is None else output
-    expected = layer_output(layer.config, parameters_of(layer), array(x), layer.quant_method)
+    formats = layer.quant_method, layer.shared_quant_method
+    expected = layer_output(layer.config, parameters_of(layer), array(x), *formats)
     assert output.dtype == x.dtype
     assert_rows_close(array(output), expected)
 

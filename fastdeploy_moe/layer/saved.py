@@ -1,0 +1,161 @@
+"""The folder that `save_pretrained` writes: a JSON file, and the safetensors file that it names."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from .._arrays import Array
+from ..activations import Activation
+from ..config import LayerConfig, LayerFormats, dtype_name
+from ..formats import weight_format
+
+DESCRIPTION = "fused_moe.json"
+_FORMAT_VERSION = 1
+_ACTIVATIONS = ("activation", "shared_activation")
+_WEIGHTS = "fused_moe-{}.safetensors"
+_DRAFTS = ".fused_moe.tmp"
+_TOKEN_BYTES = 6
+_DTYPES = {
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "I8": "int8",
+    "U8": "uint8",
+}
+
+
+def save(
+    folder: str | os.PathLike[str],
+    config: LayerConfig,
+    formats: LayerFormats,
+    dtype: str,
+    arrays: Mapping[str, Array],
+) -> None:
+    """The weights get a new name, so one rename of the JSON file replaces the whole layer."""
+    folder = Path(folder).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = _WEIGHTS.format(secrets.token_hex(_TOKEN_BYTES))
+    activations = {
+        name: Activation.of(value).keywords
+        for name in _ACTIVATIONS
+        if (value := getattr(config, name))
+    }
+    description = {
+        "format_version": _FORMAT_VERSION,
+        "options": vars(config) | activations,
+        "dtype": dtype,
+        "quant_method": formats.routed.quant_method,
+        "group_size": formats.routed.group_size,
+        "shared_quant_method": formats.shared.quant_method,
+        "shared_group_size": formats.shared.group_size,
+        "weights": weights,
+        "parameters": list(arrays),
+    }
+    text = json.dumps(description, indent=2, default=np.generic.item)
+    with _locked(folder, fcntl.LOCK_EX):
+        (drafts := folder / _DRAFTS).mkdir(exist_ok=True)  # a killed save leaves it behind
+        try:
+            (drafts / DESCRIPTION).write_text(text + "\n", "utf-8")
+            _write(drafts / weights, arrays)
+            shutil.copymode(drafts / DESCRIPTION, drafts / weights)  # not for the owner alone
+            for name in (weights, DESCRIPTION):
+                _flush(drafts / name)
+                (drafts / name).replace(folder / name)
+                _flush(folder)
+        finally:
+            shutil.rmtree(drafts)
+        for file in folder.glob(_WEIGHTS.format("[0-9a-f]" * 2 * _TOKEN_BYTES)):
+            if file.name != weights:
+                file.unlink()
+
+
+def _write(path: Path, arrays: Mapping[str, Array]) -> None:
+    # The library writes an array's memory as it lies, whatever its strides.
+    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    try:
+        safetensors.numpy.save_file(contiguous, path)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"{path} could not be written: {error}") from error
+
+
+def load(folder: Path) -> tuple[LayerConfig, LayerFormats, str, dict[str, Array]]:
+    """The arrays are maps of the file: only the parts that are used are read."""
+    with _locked(folder, fcntl.LOCK_SH):
+        path = folder / DESCRIPTION
+        try:
+            description = json.loads(path.read_bytes())
+            if (version := description["format_version"]) != _FORMAT_VERSION:
+                raise ValueError(
+                    f"its format_version is {version!r}, and this release of fastdeploy_moe reads "
+                    f"{_FORMAT_VERSION}"
+                )
+            options = description["options"]
+            for name in _ACTIVATIONS:
+                if isinstance(options[name], dict):
+                    options[name] = Activation(**options[name])
+            config, dtype = LayerConfig(**options), dtype_name(description["dtype"])
+            formats = LayerFormats(
+                weight_format(description["quant_method"], description["group_size"]),
+                weight_format(description["shared_quant_method"], description["shared_group_size"]),
+            )
+            weights = folder / Path(description["weights"]).name
+            names = set(description["parameters"])
+        except KeyError as error:
+            raise ValueError(f"{path} has no entry {error}") from None
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path} cannot be read: {error}") from None
+        arrays = _map(weights)
+    if strays := names ^ arrays.keys():
+        raise ValueError(f"only one of {path} and {weights.name} has the tensor {min(strays)}")
+    return config, formats, dtype, arrays
+
+
+def _map(path: Path) -> dict[str, Array]:
+    try:
+        safetensors.safe_open(path, "numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is cut off or is not safetensors: {error}") from error
+    with path.open("rb") as stream:
+        entries: dict[str, Any] = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        entries.pop("__metadata__", None)
+        data = np.memmap(path, np.uint8, "r", stream.tell())
+    return {
+        name: data[slice(*entry["data_offsets"])]
+        .view(_DTYPES[entry["dtype"]])
+        .reshape(entry["shape"])
+        for name, entry in entries.items()
+    }
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _locked(folder: Path, kind: int) -> Iterator[None]:
+    """A save deletes earlier weights, which another process may be writing or about to open."""
+    with _opened(folder) as descriptor:
+        fcntl.flock(descriptor, kind)
+        yield
+
+
+def _flush(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
