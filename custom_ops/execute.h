@@ -1,13 +1,21 @@
 // Runs one op: check, allocate, and hand the task to the device's back end. Both bindings use it.
 #pragma once
 
+#include <chrono>
 #include <type_traits>
 
+#include "core/compat_ops.h"
 #include "core/ops.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 
 namespace moe {
+namespace ops {
+using All =
+    std::tuple<RouterLogits, Route, TopkSelect, NoauxTc, Dispatch, Ffn, SharedExpert, Reduce,
+               Experts, AlignBlockSize, RouteV2, FfnV2, SharedExpertV2, ExpertsV2, Block,
+               FusedExpertMoe, IncubateFusedMoe, IncubateDispatch, IncubateFfn, IncubateReduce>;
+}
 
 // Calls visit(argument, position) for each of the op's arguments, in order.
 template <class Op, class Visit>
@@ -61,6 +69,26 @@ Device common_device(Op& op) {
   return first.device;
 }
 
+// Each binding's library has its own. The time tells which of them ran the thread's last op.
+struct LastOp {
+  Device::Kind device = Device::kCpu;
+  int64_t time = 0;
+
+  std::string choice() const { return device == Device::kCpu ? cpu::last_choice() : ""; }
+};
+inline thread_local LastOp last_op;
+
+// An op makes one task, or a tuple of them to run in order.
+template <class Task, class Run>
+void for_each_task(const Task& task, Run run) {
+  run(task);
+}
+
+template <class... Tasks, class Run>
+void for_each_task(const std::tuple<Tasks...>& tasks, Run run) {
+  (run(std::get<Tasks>(tasks)), ...);
+}
+
 // `Framework` is a Workspace that also has:
 //   void* new_output(const Shape&, DType)   allocates the next output on the inputs' device
 //   CUstream_st* stream()                   the inputs' stream (only with MOE_WITH_CUDA)
@@ -74,10 +102,15 @@ void execute(Op& op, Framework& framework) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     outputs[i] = {"", shapes[i], dtypes[i], device, framework.new_output(shapes[i], dtypes[i])};
   }
-  if (device.kind == Device::kCpu) return cpu::run(op.task(outputs), framework);
+  last_op = {device.kind, std::chrono::steady_clock::now().time_since_epoch().count()};
+  if (device.kind == Device::kCpu) {
+    return for_each_task(op.task(outputs), [&](const auto& task) { cpu::run(task, framework); });
+  }
 #ifdef MOE_WITH_CUDA
   if (device.kind == Device::kCuda) {
-    return cuda::run(op.task(outputs), framework, {device.index, framework.stream()});
+    const cuda::Queue queue{device.index, framework.stream()};
+    return for_each_task(op.task(outputs),
+                         [&](const auto& task) { cuda::run(task, framework, queue); });
   }
 #endif
   fail(Op::kInputs[0], " is on ", device,

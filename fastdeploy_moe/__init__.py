@@ -1,9 +1,10 @@
 """Mixture-of-Experts inference for PaddlePaddle."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import distributed, incubate
-from ._bindings import HAS_PADDLE
+from ._bindings import last_kernel_choice, offer_paddle_class
+from ._bindings.library import library_path
 from .activations import Activation
 from .experts import ExpertWeights
 from .integrations.conversion import convert
@@ -30,6 +31,8 @@ __all__ = [
     "distributed",
     "fused_expert_moe",
     "incubate",
+    "last_kernel_choice",
+    "library_path",
     "moe_align_block_size",
     "moe_block",
     "moe_expert_dispatch",
@@ -42,14 +45,7 @@ __all__ = [
     "noaux_tc",
 ]
 
-if HAS_PADDLE:
-    from ._bindings.library import library_path
-    from .layer import FusedMoE
+if TYPE_CHECKING:
+    from .layer import FusedMoE as FusedMoE
 
-    __all__ += ["FusedMoE", "library_path"]
-else:
-
-    def __getattr__(name: str) -> Any:
-        if name in ("FusedMoE", "library_path"):
-            raise ImportError(f"fastdeploy_moe.{name} needs PaddlePaddle, which is not installed")
-        raise AttributeError(f"module 'fastdeploy_moe' has no attribute '{name}'")
+__getattr__ = offer_paddle_class(__name__, ".layer", "FusedMoE")

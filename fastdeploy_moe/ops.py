@@ -6,16 +6,13 @@ All checks are in the native core, so that every caller gets the same ones.
 
 from __future__ import annotations
 
-from typing import Any
-
-from ._bindings import Tensor, errors_rename, run, untranslated
+from ._bindings import Tensor, run, untranslated
 from .activations import Activation
 from .experts import ExpertWeights, op_arguments, op_settings, op_tensors
 
 _NO_EXPERT = ExpertWeights(None, None)
 
 
-@errors_rename(**{"the first argument": "x"})
 def router_logits(x: Tensor, gate_weight: Tensor, gate_bias: Tensor | None = None) -> Tensor:
     """x @ gate_weight + gate_bias in float32. As one op, it is out of reach of AMP."""
     return run("moe_router_logits", x, gate_weight, gate_bias)[0]
@@ -289,31 +286,6 @@ def noaux_tc(
     return dense, values, ids
 
 
-def apply_softmax_routed_experts(
-    x: Tensor,
-    logits: Tensor,
-    up_gate: Tensor,
-    down: Tensor,
-    top_k: int,
-    renormalize: bool,
-    group_moe: bool,
-    **options: Any,
-) -> Tensor:
-    """Softmax routing of given logits, then the experts."""
-    ids, weights = moe_route(logits, top_k, renormalize=renormalize, group_moe=group_moe)
-    # moe_experts never sees the logits, so it cannot tell that they are for other experts.
-    experts = {tensor.shape[0] for tensor in (up_gate, down) if getattr(tensor, "ndim", 0) == 3}
-    if len(experts) == 1 and len({*experts, logits.shape[-1]} - {-1}) > 1:
-        raise ValueError(
-            f"gate_weight must be for the {experts.pop()} experts of up_gate_proj_weight, "
-            f"but is for {logits.shape[-1]}"
-        )
-    return moe_experts(x, ids, weights, up_gate, down, **options)
-
-
-@errors_rename(
-    x="input", gating_output="gate_weight", top_k="moe_topk", renormalize="norm_topk_prob"
-)
 def fused_expert_moe(
     input: Tensor,
     gate_weight: Tensor,
@@ -329,18 +301,21 @@ def fused_expert_moe(
     group_moe: bool,
 ) -> Tensor:
     """The whole layer, with softmax routing by gate_weight [H,E]."""
-    experts = ExpertWeights(
+    return run(
+        "fused_expert_moe",
+        input,
+        gate_weight,
         up_gate_proj_weight,
         down_proj_weight,
-        up_gate_proj_bias=up_gate_proj_bias,
-        down_proj_bias=down_proj_bias,
-        up_gate_proj_scale=up_gate_proj_scale,
-        down_proj_scale=down_proj_scale,
-        quant_method=quant_method,
-    )
-    return moe_block(
-        input, gate_weight, experts, top_k=moe_topk, renormalize=norm_topk_prob, group_moe=group_moe
-    )
+        up_gate_proj_bias,
+        up_gate_proj_scale,
+        down_proj_bias,
+        down_proj_scale,
+        quant_method,
+        moe_topk,
+        norm_topk_prob,
+        group_moe,
+    )[0]
 
 
 def moe_align_block_size(

@@ -18,8 +18,8 @@ Route route_of(const Block& block, Shape logits) {
 
 Experts routed_of(const Block& block, Shape slots) {
   return {block.router.x,
-          between_steps("top_k", slots, DType::kInt32),
-          between_steps("top_k", slots, DType::kFloat32),
+          between_steps(block.route.top_k_name, slots, DType::kInt32),
+          between_steps(block.route.top_k_name, slots, DType::kFloat32),
           block.routed,
           block.expert_map,
           {},

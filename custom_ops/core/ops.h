@@ -60,6 +60,7 @@ struct Route {
   float routed_scaling_factor;
   bool group_moe;
   std::string options;  // group_score
+  const char* top_k_name = "top_k";
 
   auto settings() {
     return std::tie(top_k, scoring, n_group, topk_group, renormalize, routed_scaling_factor,
@@ -328,9 +329,5 @@ struct Block {
   DTypes<1> output_dtypes() const;
   BlockTask task(const Outputs<1>& outputs) const;
 };
-
-using All =
-    std::tuple<RouterLogits, Route, TopkSelect, NoauxTc, Dispatch, Ffn, SharedExpert, Reduce,
-               Experts, AlignBlockSize, RouteV2, FfnV2, SharedExpertV2, ExpertsV2, Block>;
 
 }  // namespace moe::ops

@@ -99,8 +99,8 @@ Shapes<1> RouterLogits::output_shapes() const {
   expect_token_rows(x, "H");
   expect_rank(gate_weight, "[H, E]", 2);
   const int64_t experts = gate_weight.shape[1];
-  require(agree(x.shape.back(), gate_weight.shape[0]),
-          "x must have shape [T, H] or [B, S, H] to fit gate_weight [H, E] = ", gate_weight.shape,
+  require(agree(x.shape.back(), gate_weight.shape[0]), x.name,
+          " must have shape [T, H] or [B, S, H] to fit gate_weight [H, E] = ", gate_weight.shape,
           ", but has ", x.shape);
   expect_expert_count(gate_weight.name, experts);
   expect_row_count(x.name, x.shape.rows());
@@ -124,16 +124,16 @@ RouterTask RouterLogits::task(const Outputs<1>& outputs) const {
 }
 
 Shapes<2> Route::output_shapes() const {
-  const Shape slots = check_routing(gating_output, correction_bias, "top_k", top_k);
+  const Shape slots = check_routing(gating_output, correction_bias, top_k_name, top_k);
   const Scoring mode = parse_scoring(scoring);
   parse_group_score(options);
-  check_groups(gating_output.shape.back(), n_group, topk_group, "top_k", top_k);
+  check_groups(gating_output.shape.back(), n_group, topk_group, top_k_name, top_k);
   check_scale_factor(routed_scaling_factor);
   if (group_moe) {
     require(mode == Scoring::kSoftmax, "scoring must be 'softmax' with group_moe, but is '",
             scoring, "'");
     require(n_group == 1, "n_group must be 1 with group_moe, but is ", n_group);
-    check_group_moe(gating_output.shape.back(), correction_bias, "top_k", top_k);
+    check_group_moe(gating_output.shape.back(), correction_bias, top_k_name, top_k);
   }
   return {slots, slots};
 }

@@ -38,17 +38,22 @@ int threads_before_paddle() {
     void* gnu = dlopen("libgomp.so.1", RTLD_LAZY | RTLD_NOLOAD);
     return reinterpret_cast<int (*)()>(gnu ? dlsym(gnu, "omp_get_max_threads") : nullptr);
   }();
-  static const int quota = cpu_quota();
-  return gnu_max_threads ? std::min({gnu_max_threads(), omp_get_num_procs(), quota}) : 1;
+  return gnu_max_threads ? std::min(gnu_max_threads(), available_cpus()) : 1;
 }
 
 int max_threads() {
   if (threads_are_lost || omp_in_parallel()) return 1;
+  if (const int requested = requested_threads ? requested_threads() : 0) return requested;
   const int threads = omp_get_max_threads();
   return threads > 1 ? threads : threads_before_paddle();
 }
 
 }  // namespace
+
+int available_cpus() {
+  static const int quota = cpu_quota();
+  return std::min(omp_get_num_procs(), quota);
+}
 
 int threads_for(double bytes) {
   const double useful = bytes / kBytesPerThread;

@@ -11,6 +11,12 @@
 
 namespace moe::cpu {
 
+// A binding may know better than OpenMP how many threads the user wants. 0 leaves it to OpenMP.
+inline int (*requested_threads)() = nullptr;
+
+// How many CPUs the affinity and the container's quota allow.
+int available_cpus();
+
 // How many threads to give work that takes about as long as reading `bytes` from memory.
 int threads_for(double bytes);
 

@@ -57,10 +57,6 @@ Op parse(const py::tuple& arguments, View view) {
   return op;
 }
 
-thread_local Device::Kind last_device = Device::kCpu;
-
-std::string last_choice() { return last_device == Device::kCpu ? cpu::last_choice() : ""; }
-
 template <class Op>
 void run(Framework& framework, const py::tuple& arguments) {
   Op op = parse<Op>(arguments, [&](py::handle object, bool in_place) {
@@ -69,7 +65,6 @@ void run(Framework& framework, const py::tuple& arguments) {
   if (!framework.begin()) return;
   py::gil_scoped_release no_python;
   execute(op, framework);
-  last_device = std::get<0>(op.arguments()).device.kind;
 }
 
 // Takes and gives each tensor as (shape, dtype name). A size may be kUnknown.
@@ -181,7 +176,8 @@ PYBIND11_MODULE(_dlpack_ops, module) {
   pybind11::register_local_exception_translator(moe::translate_type_error);
   module.attr("OPS") = moe::describe_all(static_cast<moe::ops::All*>(nullptr));
   module.def("run", moe::run_on_dlpack);
-  module.def("last_choice", moe::last_choice);
+  module.def("last_choice", [] { return moe::last_op.choice(); });
+  module.def("last_op_time", [] { return moe::last_op.time; });
   module.def("cpu_path", moe::cpu::path_name);
 #ifdef MOE_WITH_CUDA
   module.def("cuda_path", moe::cuda::path_name);

@@ -3,11 +3,9 @@
 
 #include <vector>
 
-#include "execute.h"
-#include "paddle/common/ddim.h"
+#include "framework.h"
 #include "paddle/common/enforce.h"
-#include "paddle/phi/api/ext/op_meta_info.h"
-#include "paddle/phi/api/include/api.h"
+#include "thread_count.h"
 
 // FastDeploy's macro, with a prefix of our own: Paddle aborts when a name is registered twice.
 #define PD_BUILD_STATIC_OP(name) PD_BUILD_OP(fastdeploy_moe_##name)
@@ -18,37 +16,14 @@ namespace moe::paddle_binding {
 using Sizes = std::vector<int64_t>;
 using Attributes = std::vector<paddle::any>;
 
-// In the order of DType.
-inline constexpr paddle::DataType kPaddleDTypes[] = {
-    paddle::DataType::BFLOAT16,      paddle::DataType::FLOAT16, paddle::DataType::FLOAT32,
-    paddle::DataType::FLOAT8_E4M3FN, paddle::DataType::INT8,    paddle::DataType::INT32,
-    paddle::DataType::INT64,         paddle::DataType::FLOAT64, paddle::DataType::INT16,
-    paddle::DataType::UINT8,         paddle::DataType::BOOL};
-
-inline paddle::DataType to_paddle(DType dtype) { return kPaddleDTypes[static_cast<int>(dtype)]; }
-
-inline DType from_paddle(paddle::DataType dtype) {
-  return DType(std::find(std::begin(kPaddleDTypes), std::end(kPaddleDTypes), dtype) -
-               kPaddleDTypes);
-}
-
-inline Tensor view_of(const paddle::Tensor& tensor) {
-  const auto& sizes = tensor.dims();
-  const Device device = tensor.is_cpu()   ? Device{Device::kCpu, 0}
-                        : tensor.is_gpu() ? Device{Device::kCuda, tensor.place().GetDeviceId()}
-                                          : Device{Device::kOther, 0};
-  return Tensor{"", Shape(sizes.Get(), sizes.size()), from_paddle(tensor.dtype()), device,
-                tensor.numel() ? const_cast<void*>(tensor.data()) : nullptr};
-}
-
-// `tensor_at(i)` describes the i-th input, or returns nothing if it is absent.
+// `tensor_at(i, in_place)` describes the i-th input, or returns nothing if it is absent.
 template <class Op, class TensorAt>
 Op parse(TensorAt tensor_at, const Attributes& attributes) {
   Op op{};
   for_each_argument(op, [&](auto& argument, size_t position) {
     using Argument = std::decay_t<decltype(argument)>;
     if constexpr (kIsTensor<Argument>) {
-      assign(argument, Op::kInputs[position], tensor_at(position));
+      assign(argument, Op::kInputs[position], tensor_at(position, kIsReadInPlace<Argument>));
     } else {
       argument = paddle::any_cast<Argument>(attributes[position - Op::kInputs.size()]);
     }
@@ -73,50 +48,19 @@ auto with_paddle_errors(Body body) {
   }
 }
 
-class Framework final : public Workspace {
- public:
-  explicit Framework(paddle::CustomOpKernelContext& context) : context_(context) {}
-
-  // A predictor passes a strided tensor on as it is.
-  OptionalTensor input(size_t position) {
-    const paddle::Tensor& tensor = context_.InputAt(position);
-    if (!tensor.defined()) return std::nullopt;
-    if (tensor.is_contiguous()) return view_of(tensor);
-    return view_of(scratch_.emplace_back(paddle::Tensor(tensor).contiguous()));
-  }
-
-  void* new_output(const Shape& shape, DType dtype) {
-    paddle::Tensor tensor = empty(Sizes(shape.begin(), shape.end()), to_paddle(dtype));
-    paddle::AssignTensorImpl(tensor, context_.MutableOutputAt(outputs_++));
-    return tensor.numel() ? tensor.data() : nullptr;
-  }
-
-  void* allocate(size_t bytes) override {
-    if (bytes == 0) return nullptr;
-    return scratch_.emplace_back(empty({int64_t(bytes)}, paddle::DataType::UINT8)).data();
-  }
-
-#ifdef MOE_WITH_CUDA
-  CUstream_st* stream() const { return context_.InputAt(0).stream(); }
-#endif
-
- private:
-  paddle::Tensor empty(const Sizes& sizes, paddle::DataType dtype) const {
-    return paddle::experimental::empty(sizes, dtype, context_.InputAt(0).place());
-  }
-
-  paddle::CustomOpKernelContext& context_;
-  std::vector<paddle::Tensor> scratch_;
-  size_t outputs_ = 0;
-};
-
+// python/module.cc marks its calls with one attribute too many, and takes the core's own errors.
 template <class Op>
 void kernel(paddle::CustomOpKernelContext* context) {
-  with_paddle_errors([&] {
+  const auto run = [&] {
     Framework framework(*context);
-    Op op = parse<Op>([&](size_t i) { return framework.input(i); }, context->Attrs());
+    const auto tensor_at = [&](size_t i, bool in_place) {
+      return framework.input(i, Op::kInputs[i], in_place);
+    };
+    Op op = parse<Op>(tensor_at, context->Attrs());
     execute(op, framework);
-  });
+  };
+  in_graph = context->Attrs().size() == Op::kOptions.size();
+  in_graph ? with_paddle_errors(run) : run();
 }
 
 template <class Op>
@@ -125,7 +69,7 @@ std::vector<Sizes> infer_shapes(const std::vector<Sizes>& inputs,
                                 const Attributes& attributes) {
   return with_paddle_errors([&] {
     // Paddle gives an absent input no axes.
-    const auto tensor_at = [&](size_t i) -> OptionalTensor {
+    const auto tensor_at = [&](size_t i, bool) -> OptionalTensor {
       if (inputs[i].empty()) return std::nullopt;
       Tensor tensor;
       tensor.shape = Shape(inputs[i].data(), inputs[i].size());
@@ -144,7 +88,7 @@ std::vector<paddle::DataType> infer_dtypes(const std::vector<paddle::DataType>& 
                                            const std::vector<std::vector<paddle::DataType>>&,
                                            const Attributes& attributes) {
   return with_paddle_errors([&] {
-    const auto tensor_at = [&](size_t i) -> OptionalTensor {
+    const auto tensor_at = [&](size_t i, bool) -> OptionalTensor {
       if (inputs[i] == paddle::DataType::UNDEFINED) return std::nullopt;
       Tensor tensor;
       tensor.dtype = from_paddle(inputs[i]);

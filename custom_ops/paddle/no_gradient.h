@@ -15,11 +15,9 @@ std::vector<std::string> gradient_names() {
   return names;
 }
 
-template <class Op>
-void refuse_gradient(paddle::CustomOpKernelContext*) {
+inline void refuse_gradient(paddle::CustomOpKernelContext*) {
   raise(common::ErrorCode::UNIMPLEMENTED,
-        std::string("fastdeploy_moe is for inference only: backward() reached ") + Op::kName +
-            ", which has no gradient");
+        "fastdeploy_moe is for inference only: backward() reached an op that has no gradient");
 }
 
 }  // namespace moe::paddle_binding

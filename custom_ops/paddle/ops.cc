@@ -20,7 +20,20 @@ using namespace moe::paddle_binding;
       .Inputs(input_names<Op>())                                       \
       .Outputs(gradient_names<Op>())                                   \
       .SetInplaceMap({{Op::kInputs[0], paddle::Grad(Op::kInputs[0])}}) \
-      .SetKernelFn(refuse_gradient<Op>)
+      .SetKernelFn(refuse_gradient)
+
+// Eager calls bypass Paddle's entry, and reach refuse_gradient through this op, which does nothing.
+PD_BUILD_STATIC_OP(link)
+    .Inputs({"source"})
+    .Outputs({"link"})
+    .SetKernelFn([](paddle::CustomOpKernelContext* context) {
+      const auto link = empty(context_for(paddle::CPUPlace()), {1}, paddle::DataType::FLOAT32);
+      paddle::AssignTensorImpl(link, context->MutableOutputAt(0));
+    });
+PD_BUILD_STATIC_GRAD_OP(link)
+    .Inputs({paddle::Grad("link")})
+    .Outputs({paddle::Grad("source")})
+    .SetKernelFn(refuse_gradient);
 
 MOE_REGISTER(moe_route, Route).Outputs({"topk_idx", "topk_weight"});
 MOE_REFUSE_GRADIENT(moe_route, Route);
@@ -31,9 +44,12 @@ MOE_REFUSE_GRADIENT(moe_topk_select, TopkSelect);
 MOE_REGISTER(noaux_tc, NoauxTc).Outputs({"dense_values", "topk_values", "topk_indices"});
 MOE_REFUSE_GRADIENT(noaux_tc, NoauxTc);
 
-MOE_REGISTER(moe_expert_dispatch, Dispatch)
-    .Outputs({"permute_input", "tokens_expert_prefix_sum", "permute_indices_per_token",
-              "topk_weight", "topk_idx", "expert_idx_per_token"});
+static std::vector<std::string> dispatch_outputs() {
+  return {"permute_input", "tokens_expert_prefix_sum", "permute_indices_per_token", "topk_weight",
+          "topk_idx",      "expert_idx_per_token"};
+}
+
+MOE_REGISTER(moe_expert_dispatch, Dispatch).Outputs(dispatch_outputs());
 MOE_REFUSE_GRADIENT(moe_expert_dispatch, Dispatch);
 
 MOE_REGISTER(moe_expert_ffn, Ffn).Outputs({"ffn_out"});
@@ -68,3 +84,18 @@ MOE_REFUSE_GRADIENT(moe_shared_expert_v2, SharedExpertV2);
 
 MOE_REGISTER(moe_experts_v2, ExpertsV2).Outputs({"output"});
 MOE_REFUSE_GRADIENT(moe_experts_v2, ExpertsV2);
+
+MOE_REGISTER(fused_expert_moe, FusedExpertMoe).Outputs({"output"});
+MOE_REFUSE_GRADIENT(fused_expert_moe, FusedExpertMoe);
+
+MOE_REGISTER(incubate_fused_moe, IncubateFusedMoe).Outputs({"topk_idx", "topk_weight", "output"});
+MOE_REFUSE_GRADIENT(incubate_fused_moe, IncubateFusedMoe);
+
+MOE_REGISTER(incubate_moe_dispatch, IncubateDispatch).Outputs(dispatch_outputs());
+MOE_REFUSE_GRADIENT(incubate_moe_dispatch, IncubateDispatch);
+
+MOE_REGISTER(incubate_moe_ffn, IncubateFfn).Outputs({"ffn_out"});
+MOE_REFUSE_GRADIENT(incubate_moe_ffn, IncubateFfn);
+
+MOE_REGISTER(incubate_moe_reduce, IncubateReduce).Outputs({"output"});
+MOE_REFUSE_GRADIENT(incubate_moe_reduce, IncubateReduce);

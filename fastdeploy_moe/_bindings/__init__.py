@@ -1,52 +1,97 @@
-"""Hands a call to the binding for its tensors: Paddle's, or DLPack's for PyTorch and CuPy."""
+"""Hands a call to the binding for its tensors: Paddle's, or DLPack's for PyTorch and CuPy.
+
+Nothing here imports a framework. Paddle's binding is attached when the program imports Paddle,
+before or after this package, because a graph can be loaded only once the ops are registered.
+"""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
-import re
+import importlib
+import sys
+import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from importlib.machinery import PathFinder
+from typing import Any, TypeVar
 
 from . import dlpack as _dlpack
+from .after_import import AfterImport
 
 Tensor = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-HAS_PADDLE = importlib.util.find_spec("paddle") is not None
-if HAS_PADDLE:
-    from . import paddle as _paddle
-_PADDLE_TYPES = _paddle.TENSOR_TYPES if HAS_PADDLE else ()
+_paddle_types: tuple[type, ...] = ()
+_untranslated: list[Callable[..., Any]] = []
 
 
-def _graph_op(function: Function) -> Function:
-    return _paddle.graph_op(function) if HAS_PADDLE else function
+def run(name: str, *arguments: Any) -> Any:
+    # The second argument decides too, so that Paddle's binding can name a wrong first one.
+    if isinstance(arguments[0], _paddle_types) or isinstance(arguments[1], _paddle_types):
+        return paddle_binding().run(name, arguments)
+    return _dlpack.run(name, *arguments)
 
 
 def untranslated(function: Function) -> Function:
     """For keyword-only arguments: Paddle 3.0's to_static loses their defaults in translation."""
-    return _paddle.untranslated(function) if HAS_PADDLE else function
+    _untranslated.append(function)
+    if _paddle_types:
+        sys.modules["paddle"].jit.not_to_static(function)
+    return function
 
 
-@_graph_op
-def run(name: str, *arguments: Any) -> Any:
-    return (_paddle if isinstance(arguments[0], _PADDLE_TYPES) else _dlpack).run(name, *arguments)
+@functools.cache
+def paddle_binding() -> Any:
+    """Raises an ImportError with the cause if Paddle is absent, or is not the one built for."""
+    try:
+        importlib.import_module("paddle")
+    except Exception as error:
+        raise ImportError(f"this needs PaddlePaddle, which fails to import: {error}") from error
+    binding = importlib.import_module(f"{__name__}.paddle")
+    binding.call_on_graph_values(run)
+    return binding
 
 
-def errors_rename(**names: str) -> Callable[[Function], Function]:
-    """For a function that calls ops: their errors name its arguments (the values), not theirs."""
-    pattern = re.compile(rf"\b({'|'.join(names)})\b")
+def offer_paddle_class(package: str, module: str, name: str) -> Callable[[str], Any]:
+    """A package's `__getattr__`, which imports a class that needs Paddle when it is asked for."""
+    if PathFinder.find_spec("paddle"):
+        sys.modules[package].__all__.append(name)
 
-    def decorate(function: Function) -> Function:
-        @functools.wraps(function)
-        def renaming(*arguments: Any, **keywords: Any) -> Any:
-            try:
-                return function(*arguments, **keywords)
-            except (TypeError, ValueError) as error:
-                if error.__traceback__ and error.__traceback__.tb_next:  # not a mistyped keyword
-                    error.args = (pattern.sub(lambda match: names[match[0]], str(error)),)
-                raise
+    def get(asked: str) -> Any:
+        if asked != name:
+            raise AttributeError(f"module '{package}' has no attribute '{asked}'")
+        paddle_binding()
+        found = getattr(importlib.import_module(module, package), name)
+        setattr(sys.modules[package], name, found)
+        return found
 
-        return cast(Function, _graph_op(renaming))
+    return get
 
-    return decorate
+
+def last_kernel_choice() -> str:
+    """Which kernels the calling thread's last op ran, and why. Empty before its first."""
+    answers = [(0, "")]
+    if binding := sys.modules.get(f"{__name__}.paddle"):
+        answers.append(binding.library.last_choice())
+    if kernels := sys.modules.get("fastdeploy_moe._dlpack_ops"):
+        answers.append((kernels.last_op_time(), kernels.last_choice()))
+    return max(answers)[1]
+
+
+def _attach_to_paddle() -> None:
+    global _paddle_types
+    try:
+        paddle = sys.modules["paddle"]
+        _paddle_types = (paddle.Tensor, paddle.pir.Value)
+        for function in _untranslated:
+            paddle.jit.not_to_static(function)
+        paddle_binding()
+    except Exception as error:  # which must not stop a program that gives us no Paddle tensors
+        warnings.warn(f"fastdeploy_moe cannot serve this Paddle: {error}", stacklevel=2)
+
+
+if sys.modules.get("paddle"):
+    _attach_to_paddle()
+else:
+    # Our own modules import Paddle too, and must be whole before the binding uses them.
+    _names = ("paddle", f"{__name__}.paddle", f"{__name__}.paddle_private")
+    sys.meta_path.insert(0, AfterImport(_names, _attach_to_paddle))

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import json
 from pathlib import Path
 from typing import Any
-
-import paddle
-from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 _REBUILD = (
     "Rebuild it in this environment, from its source folder or git URL: "
@@ -29,6 +27,8 @@ def _describe(release: dict[str, str]) -> str:
 
 def load() -> list[str]:
     """Registers the ops with Paddle and returns their names."""
+    import paddle.utils.cpp_extension  # here, since library_path() needs no Paddle
+
     library = library_path()
     record = library.with_name("built_for.json")
     if not (record.exists() and library.exists()):
@@ -41,11 +41,26 @@ def load() -> list[str]:
             f"fastdeploy_moe was built for {_describe(built_for)}, "
             f"but {_describe(running)} is installed. {_REBUILD}"
         )
-    return list(load_op_meta_info_and_register_op(str(library)))
+    return list(paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(library)))
+
+
+@functools.cache
+def functions() -> ctypes.CDLL:
+    """Those of custom_ops/paddle/exports.cc."""
+    opened = ctypes.CDLL(str(library_path()))
+    opened.fastdeploy_moe_kernel_path.restype = ctypes.c_char_p
+    opened.fastdeploy_moe_last_choice.restype = ctypes.c_char_p
+    opened.fastdeploy_moe_last_op_time.restype = ctypes.c_int64
+    return opened
 
 
 def kernel_path(place: Any) -> str:
     """The name of the kernels that ops on this Paddle place use."""
-    function = ctypes.CDLL(str(library_path())).fastdeploy_moe_kernel_path
-    function.restype = ctypes.c_char_p
-    return str(function(place.gpu_device_id() if place.is_gpu_place() else -1).decode())
+    gpu = place.gpu_device_id() if place.is_gpu_place() else -1
+    return str(functions().fastdeploy_moe_kernel_path(gpu).decode())
+
+
+def last_choice() -> tuple[int, str]:
+    """When the calling thread's last op on Paddle tensors began, and which kernels it ran."""
+    opened = functions()
+    return opened.fastdeploy_moe_last_op_time(), opened.fastdeploy_moe_last_choice().decode()

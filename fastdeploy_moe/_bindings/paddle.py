@@ -12,13 +12,10 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import paddle
-from paddle.base import core
-from paddle.base.dygraph.base import in_to_static_mode
-from paddle.framework import in_dynamic_mode
-from paddle.jit.sot.utils.paddle_api_config import paddle_api_list
+from paddle import in_dynamic_mode, is_grad_enabled
 
-from . import library
-from .paddle_private import keep_failed_program
+from . import library, paddle_private, paddle_threads
+from .paddle_autograd import refuse_gradients
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -45,21 +42,26 @@ class _Op:
         self.try_run = registered.try_run
         self.check = registered.check
 
-    def run_checked(self, arguments: tuple[Any, ...]) -> list[Any]:
+    def exact_arguments(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         tensors, options = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
         for name, tensor in zip(self.inputs, tensors, strict=True):
             _check_tensor(name, tensor)
-        values = [
+        values = (
             _convert_option(name, option_type, value)
             for (name, option_type), value in zip(self.options, options, strict=True)
-        ]
-        if not in_dynamic_mode():
-            shapes = [[] if tensor is None else list(tensor.shape) for tensor in tensors]
-            self.check(shapes, [0 if t is None else int(t.dtype) for t in tensors], values)
-        elif converted := self.try_run((*tensors, *values), core._has_grad()):
-            return list(converted)
-        outputs: list[Any] = paddle._C_ops._run_custom_op(self.name, *tensors, *values)
-        if not core._has_grad():  # which Paddle's entry for custom ops overlooks
+        )
+        return (*tensors, *values)
+
+    def add_to_graph(self, arguments: tuple[Any, ...]) -> Any:
+        arguments = self.exact_arguments(arguments)
+        tensors, values = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
+        shapes = [[] if tensor is None else list(tensor.shape) for tensor in tensors]
+        self.check(shapes, [0 if t is None else int(t.dtype) for t in tensors], list(values))
+        return self.run_through_paddle(arguments)
+
+    def run_through_paddle(self, arguments: tuple[Any, ...]) -> Any:
+        outputs = paddle_private.run_custom_op(self.name, *arguments)
+        if not is_grad_enabled():  # which Paddle's entry for custom ops overlooks
             for output in outputs:
                 output.stop_gradient = True
         return outputs
@@ -69,7 +71,8 @@ def _check_tensor(name: str, tensor: Any) -> None:
     if tensor is None:
         return
     if not isinstance(tensor, TENSOR_TYPES):
-        raise TypeError(f"{name} must be a Paddle tensor, but is {type(tensor).__name__}")
+        kind = type(tensor)
+        raise TypeError(f"{name} must be a Paddle tensor, but is {kind.__module__}.{kind.__name__}")
     if tensor.ndim == 0:  # Shape inference would take it for an absent input.
         raise ValueError(f"{name} must have at least one axis, but has shape []")
 
@@ -88,45 +91,59 @@ _OPS = {
     for name in library.load()
     if name.startswith(_PREFIX) and not name.endswith("_grad")
 }
-
-
+paddle_threads.follow_paddle()
+paddle_private.guard_traces_against_garbage()
 # SOT must run this package's private modules as they are, even where it breaks its graph.
-core.eval_frame_skip_file_prefix((str(Path(__file__).parent.with_name("_")),))
+paddle_private.hide_from_sot(str(Path(__file__).parent.with_name("_")))
 
 
 class _TracedValueError(ValueError, TypeError):
     """SOT hides errors in its own, except a TypeError: then it makes the call eagerly instead."""
 
 
-def untranslated(function: Function) -> Function:
-    return cast(Function, paddle.jit.not_to_static(function))
-
-
-def graph_op(function: Function) -> Function:
-    """Has both modes of to_static call `function` on graph values instead of translating it."""
+def _surviving_errors(function: Function) -> Function:
+    """An error in a trace reaches the caller as it is, and leaves Paddle able to trace again."""
 
     @functools.wraps(function)
     def traced(*arguments: Any, **keywords: Any) -> Any:
         try:
             return function(*arguments, **keywords)
         except Exception as error:
-            if in_to_static_mode():
-                keep_failed_program()
+            if paddle_private.in_to_static_mode():
+                paddle_private.keep_failed_program()
             elif isinstance(error, ValueError) and not in_dynamic_mode():
                 raise _TracedValueError(*error.args) from None
             raise
 
     vars(traced)["__signature__"] = inspect.signature(function)  # where to_static looks for it
-    paddle_api_list.append(traced)
-    return untranslated(cast(Function, traced))
+    return cast(Function, traced)
 
 
-def run(name: str, *arguments: Any) -> Any:
+def call_on_graph_values(function: Function) -> Function:
+    """Has both modes of to_static call `function` instead of translating it."""
+    paddle_private.add_to_sot_api(function)
+    paddle.jit.not_to_static(function)
+    return function
+
+
+def graph_op(function: Function) -> Function:
+    """For a function that to_static is to call on graph values, and that may raise."""
+    return call_on_graph_values(_surviving_errors(function))
+
+
+_add_to_graph = _surviving_errors(_Op.add_to_graph)
+
+
+def run(name: str, arguments: tuple[Any, ...]) -> Any:
     op = _OPS[name]
-    outputs = op.try_run(arguments, core._has_grad()) if in_dynamic_mode() else None
-    if outputs is None:
-        return op.run_checked(arguments)
-    return outputs or paddle._C_ops._run_custom_op(op.name, *arguments)
+    if not in_dynamic_mode():
+        return _add_to_graph(op, arguments)
+    record = refuse_gradients if is_grad_enabled() else None
+    if outputs := op.try_run(arguments, record):
+        return outputs
+    arguments = op.exact_arguments(arguments)
+    # What is still declined holds a distributed tensor, which Paddle's entry takes apart.
+    return op.try_run(arguments, record) or op.run_through_paddle(arguments)
 
 
 @graph_op
@@ -136,6 +153,6 @@ def match_dtype(x: Any, like: Any) -> Any:
         raise TypeError(f"x must be a Paddle tensor, but is {type(x).__name__}")
     if x.dtype == like.dtype:
         return x
-    if core._get_amp_attrs()._amp_level == core.AmpLevel.O0:
+    if not paddle_private.amp_is_on():
         raise TypeError(f"x must be {like.dtype} like the layer, but is {x.dtype}")
     return x.astype(like.dtype)

@@ -2,19 +2,59 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import paddle
 from paddle.base.framework import EagerParamBase
-from paddle.jit.dy2static.pir_partial_program import RunnableProgram
+
+# Guards each name that eager calls can do without.
+_if_present = contextlib.suppress(AttributeError, ImportError)
 
 _FAILED_PROGRAMS: list[Any] = []
-_list_values = RunnableProgram._get_program_all_values
+
+
+def run_custom_op(name: str, *arguments: Any) -> Any:
+    return paddle._C_ops._run_custom_op(name, *arguments)
+
+
+def amp_is_on() -> bool:
+    core = paddle.base.core
+    return bool(core._get_amp_attrs()._amp_level != core.AmpLevel.O0)
+
+
+def in_to_static_mode() -> bool:
+    return bool(paddle.base.dygraph.base.in_to_static_mode())
+
+
+def add_to_sot_api(function: Callable[..., Any]) -> None:
+    with _if_present:
+        from paddle.jit.sot.utils.paddle_api_config import paddle_api_list
+
+        paddle_api_list.append(function)
+
+
+def hide_from_sot(path_prefix: str) -> None:
+    with _if_present:
+        paddle.base.core.eval_frame_skip_file_prefix((path_prefix,))
+
+
+def watch_set_num_threads(notify: Callable[[int], None]) -> None:
+    """Paddle has no way to read the count back, and every predictor resets it to 1."""
+    with _if_present:
+        set_num_threads = paddle.base.core.set_num_threads
+
+        @functools.wraps(set_num_threads)
+        def set_and_notify(threads: int) -> None:
+            set_num_threads(threads)
+            notify(int(threads))
+
+        paddle.base.core.set_num_threads = paddle.base.libpaddle.set_num_threads = set_and_notify
 
 
 def keep_failed_program() -> None:
@@ -23,16 +63,24 @@ def keep_failed_program() -> None:
     _FAILED_PROGRAMS.append(paddle.static.default_main_program())
 
 
-def _list_values_without_garbage(program: Any) -> list[Any]:
-    """Paddle's own list is caught in a reference cycle, and so can outlive a backward program that
-    it points into. pybind11 then hands out its entries for new values at the same addresses."""
-    in_cycle = _list_values(program)
-    values = list(in_cycle)
-    in_cycle.clear()
-    return values
+def guard_traces_against_garbage() -> None:
+    """In Paddle 3.0 to 3.3, a recursive closure holds a trace's list of values in a reference
+    cycle, so the list can outlive a backward program that it points into. pybind11 then hands out
+    its entries for new values at the same addresses. A release with no such closure is left alone.
+    """
+    with _if_present:
+        from paddle.jit.dy2static.pir_partial_program import RunnableProgram
 
+        list_values = RunnableProgram._get_program_all_values
 
-RunnableProgram._get_program_all_values = staticmethod(_list_values_without_garbage)
+        def list_values_without_garbage(program: Any) -> list[Any]:
+            in_cycle = list_values(program)
+            values = list(in_cycle)
+            in_cycle.clear()
+            return values
+
+        if {"all_values", "extend_values"} <= set(list_values.__code__.co_cellvars):
+            RunnableProgram._get_program_all_values = staticmethod(list_values_without_garbage)
 
 
 def tensor_sharing(array: Any, place: Any = None) -> Any:
@@ -50,11 +98,6 @@ def share_memory(source: Any, target: Any) -> None:
 def has_values(tensor: Any) -> bool:
     """False for a parameter made under `LazyGuard`, until it is initialised or set."""
     return bool(tensor._is_initialized())
-
-
-def amp_is_on() -> bool:
-    core = paddle.base.core
-    return bool(core._get_amp_attrs()._amp_level != core.AmpLevel.O0)
 
 
 class Parameter(EagerParamBase):

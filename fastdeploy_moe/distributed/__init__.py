@@ -1,12 +1,9 @@
 """One layer spread over the ranks of a `paddle.distributed` group."""
 
-from .._bindings import HAS_PADDLE
+from .._bindings import offer_paddle_class
 from .placement import balanced_placement
 from .shards import Shard
 
 __all__ = ["Shard", "balanced_placement"]
 
-if HAS_PADDLE:
-    from .layer import ShardedMoE
-
-    __all__ += ["ShardedMoE"]
+__getattr__ = offer_paddle_class(__name__, ".layer", "ShardedMoE")

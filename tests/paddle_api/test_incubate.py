@@ -4,7 +4,7 @@ from support.checks import assert_rows_close
 from support.layers import PADDLE, array, each_mode, in_mode
 from support.problems import Problem
 
-from fastdeploy_moe import incubate, reference
+from fastdeploy_moe import fused_expert_moe, incubate, reference
 
 
 def arguments_for(quant_method="none"):
@@ -81,3 +81,18 @@ def test_the_steps_name_the_callers_argument():
         incubate.moe_reduce(rows, weights.astype("float16"), places, ids)
     with pytest.raises(TypeError, match="unexpected keyword argument 'top_k_weight'"):
         incubate.moe_reduce(rows, weights, places, ids, top_k_weight=weights)
+
+
+@pytest.mark.parametrize("value", ["x", "top_k", "down_proj_weight"])
+def test_a_quoted_value_stays_as_given(value):
+    with pytest.raises(ValueError, match=f"quant_method must .* but is '{value}'$"):
+        incubate.fused_moe(**PADDLE.tensors(arguments_for()[0] | {"quant_method": value}))
+    arguments = Problem().arguments("fused_expert_moe", quant_method=value)
+    with pytest.raises(ValueError, match=f"quant_method must .* but is '{value}'$"):
+        fused_expert_moe(**PADDLE.tensors(arguments))
+
+
+def test_a_missing_scale_has_the_callers_name():
+    arguments = arguments_for("weight_only_int8")[0] | {"ffn2_scale": None}
+    with pytest.raises(ValueError, match=r"^ffn2_scale is needed"):
+        incubate.fused_moe(**PADDLE.tensors(arguments))

@@ -18,7 +18,9 @@ def package(tmp_path):
 
 
 def import_error(package):
-    process = run_python("-c", "import fastdeploy_moe", cwd=package.parent, package=package.parent)
+    process = run_python(
+        "-c", "from fastdeploy_moe import FusedMoE", cwd=package.parent, package=package.parent
+    )
     assert process.returncode == 1
     return process.stderr.splitlines()[-1]
 

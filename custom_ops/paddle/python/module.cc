@@ -4,9 +4,12 @@
 #include <utility>
 #include <vector>
 
+#include "core/errors.h"
 #include "paddle/common/enforce.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
+#include "paddle/phi/api/profiler/event_tracing.h"
 #include "paddle/phi/core/dense_tensor.h"
+#include "paddle/phi/core/memory/allocation/allocator.h"
 #include "paddle/utils/pybind.h"
 
 namespace {
@@ -26,13 +29,17 @@ OptionType parse_option_type(const std::string& type) {
 paddle::any option_from(OptionType type, py::handle value) {
   PyObject* object = value.ptr();
   if (type == OptionType::kBool && PyBool_Check(object)) return object == Py_True;
-  if (type == OptionType::kInteger && PyLong_CheckExact(object)) return value.cast<int64_t>();
+  if (type == OptionType::kInteger && PyLong_CheckExact(object)) {
+    int overflow = 0;
+    const int64_t integer = PyLong_AsLongLongAndOverflow(object, &overflow);
+    return overflow ? paddle::any() : integer;
+  }
   if (type == OptionType::kFloat && PyFloat_Check(object)) return value.cast<float>();
   if (type == OptionType::kText && PyUnicode_Check(object)) return value.cast<std::string>();
   return {};
 }
 
-// False unless the value is None or a contiguous tensor. An empty one may have any strides.
+// False unless the value is None or a dense tensor.
 bool add_input(paddle::CustomOpKernelContext& context, py::handle value) {
   if (value.is_none()) {
     context.EmplaceBackInput(paddle::Tensor());
@@ -41,7 +48,7 @@ bool add_input(paddle::CustomOpKernelContext& context, py::handle value) {
   if (!paddle::pybind::PyCheckTensor(value.ptr())) return false;
   const paddle::Tensor& tensor = paddle::pybind::CastPyArg2Tensor(value.ptr(), 0);
   context.EmplaceBackInput(tensor);
-  return tensor.is_dense_tensor() && (tensor.is_contiguous() || tensor.numel() == 0);
+  return tensor.is_dense_tensor();
 }
 
 bool wants_gradient(py::handle input) {
@@ -52,7 +59,7 @@ bool wants_gradient(py::handle input) {
 class RegisteredOp {
  public:
   explicit RegisteredOp(const std::string& name)
-      : info_(paddle::OpMetaInfoMap::Instance().GetMap().at(name).front()) {
+      : name_(name), info_(paddle::OpMetaInfoMap::Instance().GetMap().at(name).front()) {
     for (const std::string& option : options()) {
       option_types_.push_back(parse_option_type(option.substr(option.rfind(' ') + 1)));
     }
@@ -61,15 +68,21 @@ class RegisteredOp {
   const std::vector<std::string>& inputs() const { return Helper::GetInputs(info_); }
   const std::vector<std::string>& options() const { return Helper::GetAttrs(info_); }
 
-  // Paddle's eager entry copies its whole table of custom ops on every call, which costs more than
-  // a small op and grows with every library in the process. Two kinds of call are left to it: one
-  // that is unusual or fails gives None, and one that autograd must record gives no outputs.
-  py::object try_run(const py::tuple& arguments, bool records_gradients) const {
-    try {
-      return run(arguments, records_gradients);
-    } catch (const std::exception&) {
-      return py::none();  // Ops change nothing, so Paddle's entry can repeat and report this one.
+  // Paddle's eager entry copies strided weights, and its whole table of custom ops, on every call.
+  // This one gives None, with the op unrun, if an argument lacks its exact type. Where autograd
+  // must know of the call, it gives record(outputs, inputs that want a gradient).
+  py::object try_run(const py::tuple& arguments, py::handle record) const {
+    paddle::CustomOpKernelContext context;
+    if (!add_arguments(context, arguments)) return py::none();
+    const py::list outputs = run(context);
+    // Paddle 3.0's autograd refuses empty outputs, and no tokens have no gradient to lose.
+    if (record.is_none() || context.InputAt(0).numel() == 0) return outputs;
+    py::list sources;
+    for (size_t i = 0; i < inputs().size(); ++i) {
+      if (wants_gradient(arguments[i])) sources.append(arguments[i]);
     }
+    if (sources.empty()) return outputs;
+    return record(outputs, sources);
   }
 
   // Paddle's static entry aborts the process if inference throws, so bad input must stop here.
@@ -91,26 +104,22 @@ class RegisteredOp {
   }
 
  private:
-  py::object run(const py::tuple& arguments, bool records_gradients) const {
-    paddle::CustomOpKernelContext context;
-    const size_t input_count = inputs().size();
-    context.AllMutableInput()->reserve(input_count);
+  bool add_arguments(paddle::CustomOpKernelContext& context, const py::tuple& arguments) const {
+    context.AllMutableInput()->reserve(inputs().size());
     size_t position = 0;
-    while (position < input_count) {
-      if (!add_input(context, arguments[position++])) return py::none();
+    while (position < inputs().size()) {
+      if (!add_input(context, arguments[position++])) return false;
     }
     for (OptionType type : option_types_) {
       paddle::any option = option_from(type, arguments[position++]);
-      if (option.empty()) return py::none();
+      if (option.empty()) return false;
       context.EmplaceBackAttr(std::move(option));
     }
-    // Paddle 3.0's entry refuses empty outputs, and no tokens have no gradient to lose.
-    if (records_gradients && context.InputAt(0).numel() != 0) {
-      for (size_t i = 0; i < input_count; ++i) {
-        if (wants_gradient(arguments[i])) return py::list();
-      }
-    }
+    context.EmplaceBackAttr({});  // the mark of an eager call: see kernel() in adapter.h
+    return true;
+  }
 
+  py::list run(paddle::CustomOpKernelContext& context) const {
     const size_t output_count = Helper::GetOutputs(info_).size();
     std::vector<paddle::Tensor>& outputs = *context.AllMutableOutput();
     outputs.reserve(output_count);
@@ -119,6 +128,7 @@ class RegisteredOp {
     }
     {
       py::gil_scoped_release no_python;
+      const phi::RecordEvent in_profile(name_.c_str(), phi::TracerEventType::Operator, 1);
       Helper::GetKernelFn(info_)(&context);
     }
     py::list results(output_count);
@@ -128,13 +138,29 @@ class RegisteredOp {
     return results;
   }
 
+  const std::string name_;
   const paddle::OpMetaInfo& info_;
   std::vector<OptionType> option_types_;
 };
 
+// pybind11 translates the rest, such as the core's ValueError, which is a std::invalid_argument.
+void translate_errors(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const moe::TypeError& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  } catch (const paddle::memory::allocation::BadAlloc& error) {
+    PyErr_SetString(PyExc_MemoryError, error.what());
+  } catch (const common::enforce::EnforceNotMet& error) {
+    const bool no_memory = error.code() == common::ErrorCode::RESOURCE_EXHAUSTED;
+    PyErr_SetString(no_memory ? PyExc_MemoryError : PyExc_RuntimeError, error.what());
+  }
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_paddle_ops, module) {
+  py::register_local_exception_translator(translate_errors);
   py::class_<RegisteredOp>(module, "RegisteredOp", py::module_local())
       .def(py::init<std::string>())
       .def("inputs", &RegisteredOp::inputs)
