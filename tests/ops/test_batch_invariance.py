@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.checks import assert_rows_close, assert_same_bits
-from support.problems import FP16, FP32, QUANTIZED_FORMATS, Problem
+from support.problems import BF16, FP16, FP32, QUANTIZED_FORMATS, Problem
 
 from fastdeploy_moe import reference
 
@@ -45,12 +45,12 @@ def assert_invariant(backend, op, problem):
             raise AssertionError(f"in a batch of {tokens}: {error}") from None
 
 
-@pytest.mark.parametrize("op", ["moe_experts", "moe_block"])
+@pytest.mark.parametrize(("op", "dtype"), [("moe_experts", FP16), ("moe_block", BF16)], ids=str)
 @pytest.mark.parametrize(("quant_method", "group_size"), [("none", -1), *QUANTIZED_FORMATS])
-def test_each_format(matrix_backend, op, quant_method, group_size):
+def test_each_format(matrix_backend, op, dtype, quant_method, group_size):
     # On a GPU, wide enough for FP8 activations and for sums that are split among blocks.
     hidden, width = (2048, 512) if matrix_backend.on_gpu else (256, 128)
-    problem = Problem(0, hidden, width, 6, 2, biases=True, shared_width=width // 2)
+    problem = Problem(0, hidden, width, 6, 2, dtype, biases=True, shared_width=width // 2)
     assert_invariant(
         matrix_backend, op, problem.but(quant_method=quant_method, group_size=group_size)
     )
