@@ -263,9 +263,6 @@ class ShardedMoE(Layer):
         return (home.astype("float32") + routed.astype("float32").reshape(x.shape)).astype(x.dtype)
 
 
-FusedMoE._sharded = ShardedMoE
-
-
 def _check_class(layer_class: type[FusedMoE]) -> None:
     if layer_class.forward is not FusedMoE.forward:
         raise TypeError(

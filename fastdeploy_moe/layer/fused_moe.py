@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -32,6 +33,9 @@ from .holder import ParameterHolder
 from .sources import open_source
 from .weights import as_array, new_weight, to_array, to_tensor
 
+# `shard()` and `shard=` are shorthands for this class, which is built on FusedMoE.
+_SHARDED = "fastdeploy_moe.distributed:ShardedMoE"
+
 
 class FusedMoE(ParameterHolder):
     """A Mixture-of-Experts block for inference, from [T,H] or [B,S,H] to the same shape.
@@ -39,8 +43,6 @@ class FusedMoE(ParameterHolder):
     The arguments become attributes. A parameter that the options do not call for is None.
     """
 
-    # The class that `shard()` makes. It is built on this one, and enters itself here.
-    _sharded: ClassVar[Any]
     _has_own_route: ClassVar[bool] = False
 
     def __init__(
@@ -162,7 +164,7 @@ class FusedMoE(ParameterHolder):
             open_source, source, layer, revision, dtype, quant_method, group_size
         )
         if shard is not None:
-            return cls._sharded.load(cls, find, group, shard, placement)
+            return pkgutil.resolve_name(_SHARDED).load(cls, find, group, shard, placement)
         if group is not None or placement is not None:
             raise ValueError("group and placement need shard to name a mode, but it is None")
         found = find()
@@ -199,7 +201,7 @@ class FusedMoE(ParameterHolder):
 
         `mode` is "expert", "tensor" or "all_to_all", and `placement` gives each expert's rank.
         """
-        return self._sharded(self, group, mode=mode, placement=placement)
+        return pkgutil.resolve_name(_SHARDED)(self, group, mode=mode, placement=placement)
 
     def expert_load(self, topk_idx: Tensor) -> Tensor:
         """int64 [E]: how many of the slots in `topk_idx` go to each expert."""
