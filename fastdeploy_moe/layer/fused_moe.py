@@ -6,7 +6,7 @@ import functools
 import os
 import pkgutil
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import paddle
@@ -43,7 +43,8 @@ class FusedMoE(ParameterHolder):
     The arguments become attributes. A parameter that the options do not call for is None.
     """
 
-    _has_own_route: ClassVar[bool] = False
+    # The fused op has its own router, so a `route` that replaces ours is called apart.
+    _has_own_route = False
 
     def __init__(
         self,
@@ -109,6 +110,11 @@ class FusedMoE(ParameterHolder):
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         cls._has_own_route = cls.route is not FusedMoE.route
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "route":
+            self._has_own_route = True
 
     @classmethod
     def from_tensors(
@@ -294,6 +300,7 @@ class FusedMoE(ParameterHolder):
         return ExpertWeights(**tensors, quant_method=quant_method, activation=activation)
 
     def _as_input(self, x: Tensor) -> Tensor:
+        self._refuse_half_replaced_matrices()
         if self._dtype_witness is None:  # FP8 weights and their scales serve any dtype
             return _cast_under_amp(x, self._last_dtype)
         return match_dtype(x, getattr(self, self._dtype_witness))

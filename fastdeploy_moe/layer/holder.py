@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -33,6 +34,8 @@ _STATE = (*PARAMETERS, "expert_map", "share_rank")
 
 class ParameterHolder(Layer):
     """`FusedMoE`, but for computing. Each option and each parameter is an attribute."""
+
+    _awaited: tuple[str, ...] = ()
 
     def _configure(
         self, config: LayerConfig, formats: LayerFormats, dtype: str, experts: int | None = None
@@ -83,9 +86,13 @@ class ParameterHolder(Layer):
     def _specs(self) -> dict[str, TensorSpec]:
         return fitting.possible_specs(self.config, self._formats, self._experts_held)
 
+    def _check_tensors(self, config: LayerConfig) -> None:
+        wanted = fitting.possible_specs(config, self._formats, self._experts_held)
+        fitting.check_tensors(specs_of(self._tensors()), wanted, self._formats, self._dtype_name)
+
     def _check_parts(self) -> None:
-        given = specs_of(self._tensors())
-        fitting.check_tensors(given, self._specs(), self._formats, self._dtype_name)
+        self._refuse_half_replaced_matrices()
+        self._check_tensors(self.config)
 
     def _hold(self, tensors: Mapping[str, Tensor]) -> None:
         """Takes these tensors themselves as parameters."""
@@ -116,17 +123,32 @@ class ParameterHolder(Layer):
         super().__setattr__(name, kind.adopt(value) if is_parameter else kind.holding(value))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in PARAMETERS and isinstance(value, paddle.Tensor):
-            self._set_parameter(name, value, self._specs())
-        elif (
-            name in PARAMETERS
-            and value is None
-            and name not in fitting.BIASES
-            and name in self._specs()
-        ):
-            raise ValueError(f"this layer needs {name}, so it cannot be None")
-        else:
-            super().__setattr__(name, value)
+        if name in OPTIONS and "_formats" in vars(self):
+            self._check_tensors(dataclasses.replace(self.config, **{name: value}))
+        elif name in PARAMETERS and isinstance(value, paddle.Tensor):
+            if value is not getattr(self, name):
+                self._set_parameter(name, value, self._specs())
+                self._await_companions(name)
+            return
+        elif name in PARAMETERS and name not in fitting.BIASES and name in self._specs():
+            raise TypeError(f"{name} must be a Paddle tensor, but is {type(value).__name__}")
+        super().__setattr__(name, value)
+
+    def _await_companions(self, name: str) -> None:
+        """A quantised matrix is replaced whole. Until it has been, the layer refuses to run."""
+        if name in self._awaited:
+            self._awaited = tuple(other for other in self._awaited if other != name)
+        elif matrix := next(filter(name.startswith, MATRICES), None):
+            parts = [matrix + suffix for suffix in self._formats.of(name).tensors]
+            if not any(part in self._awaited for part in parts):
+                self._awaited += tuple(part for part in parts if part != name)
+
+    def _refuse_half_replaced_matrices(self) -> None:
+        if self._awaited:
+            raise ValueError(
+                f"a quantised matrix and its scales go together, so assign {self._awaited[0]} too. "
+                "To change one of them alone, use its set_value()"
+            )
 
     def add_parameter(self, name: str, parameter: Any) -> Any:
         if name not in PARAMETERS:
@@ -140,6 +162,7 @@ class ParameterHolder(Layer):
             for tensors in (self.own_parameters(), state)
         )
         fitting.check_state(held, saved)
+        self._awaited = tuple(name for name in self._awaited if name not in saved)
 
     def before_cast(self, dtype: Any) -> None:
         try:

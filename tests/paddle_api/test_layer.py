@@ -78,6 +78,7 @@ def test_a_nan_stays_in_its_token():
 
 CASTS = {
     "to": lambda layer: layer.to(dtype="bfloat16"),
+    "bfloat16": lambda layer: layer.bfloat16(),
     "astype": lambda layer: layer.astype("bfloat16"),
     "parent.to": lambda layer: paddle.nn.Sequential(layer).to(dtype="bfloat16"),
     # In some Paddle releases this astype() casts nothing.
@@ -187,6 +188,13 @@ def test_a_subclass_keeps_what_is_its_own(tmp_path):
         assert_rows_close(array(other(x)), array(other(x, *layer.route(x))))
     with pytest.raises(ValueError, match=r"no place for router\.bias"):
         layer.save_pretrained(tmp_path)
+
+
+def test_a_route_that_is_set_on_one_layer():
+    layer, x = make_layer(), tokens(5, 128)
+    routing = layer.route(-x)
+    layer.route = lambda x: routing
+    assert_same_bits(array(layer(x)), array(layer(x, *routing)))
 
 
 def test_a_subclass_with_its_own_forward_is_not_sharded():

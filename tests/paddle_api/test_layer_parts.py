@@ -166,8 +166,32 @@ def test_a_format_or_a_needed_parameter_cannot_be_taken_away():
     with pytest.raises(AttributeError):
         layer.quant_method = "weight_only_int4"
     for name in ("shared_gate_weight", "down_proj_weight_scale"):
-        with pytest.raises(ValueError, match=f"needs {name}"):
+        with pytest.raises(TypeError, match=f"{name} must be a Paddle tensor"):
             setattr(layer, name, None)
+
+
+def test_an_option_cannot_be_changed_to_contradict_the_parameters():
+    layer = make(FORMATS[0], shared_expert_gate=True)
+    for name, value in [("shared_expert_gate", False), ("num_experts", 4), ("activation", "relu2")]:
+        with pytest.raises(ValueError, match="weight"):
+            setattr(layer, name, value)
+    layer.top_k, layer.activation = 3, "geglu"
+    assert_layer_is_right(layer, X["bfloat16"])
+
+
+@pytest.mark.parametrize("suffixes", [("", "_scale"), ("_scale", "")])
+def test_a_quantised_matrix_is_assigned_with_its_scales(suffixes, tmp_path):
+    source, layer, x = make(FORMATS[1]), blank(FORMATS[1]), X["bfloat16"]
+    first, second = (f"down_proj_weight{suffix}" for suffix in suffixes)
+    setattr(layer, first, getattr(source, first))
+    for use in (lambda: layer(x), layer.shard, lambda: layer.save_pretrained(tmp_path)):
+        with pytest.raises(ValueError, match=f"assign {second} too"):
+            use()
+    setattr(layer, second, getattr(source, second))
+    assert_layer_is_right(layer, x)
+    setattr(layer, first, getattr(blank(FORMATS[1]), first))
+    layer.set_state_dict(source.state_dict())
+    assert_same_bits(array(layer(x)), array(source(x)))
 
 
 def test_scales_that_would_underflow_in_a_cast():

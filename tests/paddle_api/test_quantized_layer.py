@@ -47,6 +47,13 @@ def test_later_options(method):
     assert_layer_is_right(layer, tokens(7, 128))
 
 
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_quantising_a_compiled_layer(full_graph):
+    layer, x = paddle.jit.to_static(make_layer(), full_graph=full_graph), tokens(3, 128)
+    layer(x)
+    assert_layer_is_right(layer.quantize("weight_only_int4"), x)
+
+
 def test_int4_has_groups_unless_told_otherwise():
     layer = make_layer()
     assert layer.quantize("weight_only_int4").down_proj_weight_scale.shape == [8, 2, 128]
