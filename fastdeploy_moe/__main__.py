@@ -1,4 +1,4 @@
-"""The command line: python -m fastdeploy_moe demo."""
+"""The command line: python -m fastdeploy_moe demo | bench."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 import sys
 
 from . import __version__
+from .commands import bench
 from .config import DTYPES
 
 
@@ -19,17 +20,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m fastdeploy_moe")
     parser.add_argument("--version", action="version", version=__version__)
     summary = "build a layer, check it against the reference, export and reload it, and time it"
-    demo = parser.add_subparsers(dest="command", required=True).add_parser(
-        "demo", help=summary, description=summary
-    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help=summary, description=summary)
     demo.add_argument("--model", help="a folder or a Hugging Face id (default: random weights)")
     demo.add_argument("--layer", type=int, help="which decoder layer of --model (default: 0)")
     demo.add_argument("--tokens", type=_positive, default=64, help="default: %(default)s")
     demo.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="default: %(default)s")
+    bench.add_arguments(commands.add_parser("bench", help=bench.SUMMARY, description=bench.SUMMARY))
     options = parser.parse_args()
     if options.layer is not None and options.model is None:
-        demo.error("--layer needs --model")
+        commands.choices[options.command].error("--layer needs --model")
     try:
+        if options.command == "bench":
+            return 0 if bench.run_bench(options) else 1
         from .commands.demo import run_demo
 
         passed = run_demo(options.model, options.layer or 0, options.tokens, options.dtype)

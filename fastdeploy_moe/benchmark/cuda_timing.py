@@ -1,4 +1,4 @@
-"""Times GPU work through PyTorch, as replays of a CUDA graph or as it is launched."""
+"""Times GPU work through PyTorch, as replays of a CUDA graph."""
 
 import math
 import statistics
@@ -10,12 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from .timing import mean_seconds
-
 Input = TypeVar("Input")
 
 REPLAYS = 7
-EAGER_CALLS = 100
 REST_PER_BUSY_SECOND = 3
 LONGEST_REST = 0.4
 LONG_ENOUGH_MILLISECONDS = 3
@@ -63,9 +60,3 @@ def microseconds(call: Callable[[Input], Any], inputs: Sequence[Input]) -> float
     time.sleep(min(LONGEST_REST, REST_PER_BUSY_SECOND * busy))
     milliseconds = statistics.median(a.elapsed_time(b) for a, b in pairwise(marks))
     return float(milliseconds) * 1e3 / len(inputs)
-
-
-def eager_microseconds(call: Callable[[], Any]) -> float:
-    """The median time of one call in a loop: the host's or the GPU's, whichever is slower."""
-    times = [mean_seconds(call, EAGER_CALLS, torch.cuda.synchronize) for _ in range(REPLAYS)]
-    return statistics.median(times) * 1e6

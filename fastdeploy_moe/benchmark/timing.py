@@ -1,10 +1,14 @@
-"""Times calls by the host's clock."""
+"""Times calls on any device."""
 
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
+from ..testing import Device, TorchDevice
+
+Input = TypeVar("Input")
 Call = Callable[[], Any]
 
 TURNS = 9
@@ -29,3 +33,13 @@ def median_seconds(calls: Mapping[str, Call], wait: Call = lambda: None) -> dict
         for _ in range(TURNS)
     ]
     return {name: statistics.median(turn[name] for turn in turns) for name in calls}
+
+
+def microseconds(device: Device, call: Callable[[Input], Any], inputs: Sequence[Input]) -> float:
+    """The median time of one call on the inputs in turn. PyTorch replays them from a CUDA graph."""
+    if device.on_gpu and isinstance(device, TorchDevice):
+        from . import cuda_timing  # which imports PyTorch
+
+        return cuda_timing.microseconds(call, inputs)
+    rotation = itertools.cycle(inputs)
+    return 1e6 * median_seconds({"": lambda: call(next(rotation))}, device.synchronize)[""]

@@ -135,13 +135,13 @@ class Workload:
         for place in places:
             x[place : place + 1] = token
         output = layer(self._batch(x, self.layers[0]))
-        if self.device.on_gpu and self.problem.quant_method in BLOCK_FP8.names and used_fp8():
+        if self.problem.quant_method in BLOCK_FP8.names and used_fp8():
             tolerance = _ONE_ROW_FP8_MARGIN * self._usual_fp8_error
         rows = np.concatenate([self.device.to_numpy(output[at : at + 1]) for at in places])
         try:
             assert_rows_close(rows, self._expected.repeat(len(rows), axis=0), tolerance)
         except AssertionError as error:
-            raise RuntimeError(f"{name} is wrong at T = {x.shape[0]}: {error}") from None
+            raise AssertionError(f"{name} is wrong at T = {x.shape[0]}: {error}") from None
 
     @functools.cached_property
     def _expected(self) -> Array:

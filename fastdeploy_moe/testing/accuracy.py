@@ -9,9 +9,8 @@ from unittest import mock
 
 import numpy as np
 
-import fastdeploy_moe
-
 from .._arrays import Array
+from .._bindings import last_kernel_choice
 from ..formats import BLOCK_FP8
 from ..reference import row_errors
 from ..reference.arrays import real_rows
@@ -39,7 +38,7 @@ def assert_rows_close(actual: Array, expected: Array, tolerance: float | None = 
 
 def used_fp8() -> bool:
     """Whether this thread's last op rounded its activations to FP8."""
-    return "fp8 activations" in fastdeploy_moe.last_kernel_choice()
+    return "fp8 activations" in last_kernel_choice()
 
 
 def round_to_fp8(rows: Array) -> Array:

@@ -32,6 +32,9 @@ class Device(abc.ABC):
     def has_gpu(self) -> bool: ...
 
     @abc.abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abc.abstractmethod
     def empty(self, shape: Sequence[int], dtype: str) -> Tensor: ...
 
     @abc.abstractmethod
@@ -57,6 +60,10 @@ class TorchDevice(Device):
 
     def has_gpu(self) -> bool:
         return bool(self.framework.cuda.is_available())
+
+    def synchronize(self) -> None:
+        if self.on_gpu:
+            self.framework.cuda.synchronize()
 
     def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
         torch = self.framework
@@ -92,6 +99,10 @@ class PaddleDevice(Device):
     def has_gpu(self) -> bool:
         paddle = self.framework
         return bool(paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count())
+
+    def synchronize(self) -> None:
+        if self.on_gpu:
+            self.framework.device.synchronize()
 
     @property
     def place(self) -> Any:

@@ -37,10 +37,10 @@ def is_unwritten(array):
 def assert_matches_reference(backend, op, arguments, actual, rows=slice(None)):
     """`actual` is these rows of what the back end's last call gave."""
     expected = getattr(reference, op)(**arguments)[rows]
-    if not (backend.on_gpu and used_fp8()):
+    if not used_fp8():
         return assert_rows_close(actual, expected)
     given = [getattr(value, "quant_method", value) for value in arguments.values()]
-    assert "block_wise_fp8" in filter(np.isscalar, given), "no other format may round activations"
+    assert backend.on_gpu and "block_wise_fp8" in filter(np.isscalar, given), "needless rounding"
     with fp8_activations():
         rounded = getattr(reference, op)(**arguments)[rows]
     return assert_as_close_as_fp8(actual, expected, rounded)

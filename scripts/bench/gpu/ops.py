@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import statistics
 from functools import partial
 
 import torch
 
 import fastdeploy_moe as moe
-from fastdeploy_moe.benchmark.cuda_timing import eager_microseconds, microseconds
+from fastdeploy_moe.benchmark.cuda_timing import REPLAYS, microseconds
 from fastdeploy_moe.benchmark.tables import print_header, print_row, print_table, shown
-from fastdeploy_moe.benchmark.timing import Call
+from fastdeploy_moe.benchmark.timing import Call, mean_seconds
 from fastdeploy_moe.benchmark.workload import MOST_CALLS
 from fastdeploy_moe.ops import router_logits
 
@@ -18,6 +19,8 @@ from ..functions import every_function
 from ..shapes import parse_shape
 from . import peers, runners
 from .cells import H100, Cell, Row, cells
+
+EAGER_CALLS = 100
 
 
 def copies(options: argparse.Namespace) -> None:
@@ -95,6 +98,12 @@ def routing(options: argparse.Namespace) -> None:
             plain, grouped = microseconds(softmax, logits), microseconds(limited, logits)
             aligned = microseconds(align, [softmax(each)[0] for each in logits])
             print_row(experts, top_k, tokens, plain, grouped, grouped / plain, aligned)
+
+
+def eager_microseconds(call: Call) -> float:
+    """The median time of one call in a loop: the host's or the GPU's, whichever is slower."""
+    times = [mean_seconds(call, EAGER_CALLS, torch.cuda.synchronize) for _ in range(REPLAYS)]
+    return statistics.median(times) * 1e6
 
 
 def calls(options: argparse.Namespace) -> None:
