@@ -1,36 +1,23 @@
-"""Gathers a block's tensors, or one rank's share of them, into the layer's parameters."""
+"""Gathers a block's tensors, or one rank's shard of them, into the layer's parameters."""
 
 from __future__ import annotations
 
-import math
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from .._arrays import Array, aligned_empty
-from ..config import FP8, FP8_BLOCK, ROUTER_PARAMETERS
-from .families import Layout
+from ..activations import Activation
+from ..config import MATRICES, ROUTER_PARAMETERS, LayerConfig, LayerFormats
+from .experts import Convert, StoredExperts
+from .families import family_of
+from .family import InOut, OutIn
 from .files import Checkpoint
-from .options import family_of, layer_config
-
-_FP8 = "float8_e4m3fn"
-_SCALE_SUFFIX = "_scale_inv"
-# Copying this many rows at a time keeps a transposition in cache and a conversion small.
-_ROWS_AT_ONCE = 64
-
-Convert = Callable[[str, Array], Mapping[str, Array]]
-
-
-class Formats(NamedTuple):
-    """The `quant_method` in which a block's experts are stored."""
-
-    routed: str
-    shared: str
+from .model_config import ModelConfig
+from .readers import Stored, copy_floats, readers_for
+from .tensors import BlockTensors, expect_shape
 
 
 class Part(Protocol):
@@ -44,67 +31,67 @@ class Part(Protocol):
     def shared_width(self) -> range: ...
 
 
-@dataclass(frozen=True)
-class _Piece:
-    """The part of a stored matrix, seen as [out,in], that the layer holds."""
-
-    name: str
-    shape: tuple[int, int]
-    rows: range
-    columns: range
-
-
-def _slice(indices: range, step: int = 1) -> slice:
-    """The indices themselves, or the blocks of `step` that cover them."""
-    return slice(indices.start // step, math.ceil(indices.stop / step))
-
-
-def _expect_shape(name: str, tensor: Array, shape: Sequence[int]) -> None:
-    if list(tensor.shape) != list(shape):
-        raise ValueError(
-            f"{name} must have shape {list(shape)} by config.json, but has {list(tensor.shape)}"
-        )
-
-
-def _copy(name: str, source: Array, target: Array) -> None:
-    if (source.dtype == _FP8) != (target.dtype == _FP8):
-        raise ValueError(f"{name} is {source.dtype}, which cannot be loaded as {target.dtype}")
-    try:
-        with np.errstate(over="raise"):
-            # Only from float32 does NumPy report an overflow.
-            narrows = target.dtype == np.float16 and source.dtype != np.float16
-            values = source.astype(np.float32) if narrows else source
-            values = values.astype(target.dtype, copy=False)
-    except FloatingPointError:
-        raise ValueError(f"{name} has values too large for float16: use bfloat16") from None
-    bits = f"u{target.itemsize}"  # which NumPy moves faster than types that it does not know
-    target.view(bits)[...] = values.view(bits)
-    # Casts give NaN for what is too large for FP8, and the GPU kernels would read it as 480.
-    if target.dtype == _FP8 and (target.view(bits) & 0x7F).max(initial=0) == 0x7F:
-        raise ValueError(f"{name} has NaN among its FP8 weights")
-
-
 class Block:
-    """The MoE block of one decoder layer. Creating it reads no weights."""
+    """The MoE block of one decoder layer: its `config` and `formats`, with no weight read yet."""
 
     def __init__(
         self, source: str | os.PathLike[str], layer: int, revision: str | None = None
     ) -> None:
         if isinstance(layer, bool) or not isinstance(layer, int | np.integer):
             raise TypeError(f"layer must be an int, but is {layer!r}")
-        self._checkpoint = Checkpoint(source, revision)
-        self.config = layer_config(self._checkpoint.config)
-        self._layout = self._find_layout(layer)
-        self._prefix = self._layout.block.format(layer=layer)
-        self._refuse_unknown_tensors()
+        checkpoint = Checkpoint(source, revision)
+        self._family = family = family_of(checkpoint.config)
+        readers = readers_for(checkpoint.config)
+        self._tensors = tensors = BlockTensors(checkpoint, family, layer)
+        for name, reason in family.refused.items():
+            if name in tensors:
+                raise ValueError(f"{checkpoint.source} has {tensors.full_name(name)}: {reason}")
 
-    @property
-    def formats(self) -> Formats:
-        def stored(down: str) -> str:
-            scale = self._prefix + down.format(expert=0) + _SCALE_SUFFIX
-            return FP8 if scale in self._checkpoint.files else "none"
+        model_config = ModelConfig(checkpoint.config, layer)
+        # PaddleFormers then routes at random, to time a balanced load.
+        model_config.require("moe_router_force_load_balancing", (False, None))
+        options = family.read_options(model_config)
+        if options.get("use_correction_bias", False) is None:
+            names = family.vectors["gate_correction_bias"]
+            options["use_correction_bias"] = any(name in tensors for name in names)
+        shared_width = options.get("shared_intermediate_size", 0)
+        if shared_width and shared_width < 0:
+            raise ValueError(f"config.json gives the shared expert the width {shared_width}")
+        # This refuses impossible sizes before anything is done for each expert.
+        unshared: dict[str, Any] = {"shared_intermediate_size": 0, "shared_expert_gate": False}
+        sizes = LayerConfig(**options | unshared)
+        hidden, count = sizes.hidden_size, sizes.num_experts
+        self._find_order(hidden, count)
 
-        return Formats(stored(self._layout.down), stored(self._layout.shared_down))
+        activation = Activation.of(sizes.activation)
+        shared_activation = Activation.of(sizes.shared_activation or activation)
+        self._routed = routed = StoredExperts(
+            tensors, readers, family.experts, activation, count, hidden, sizes.moe_intermediate_size
+        )
+        self._shared = shared = StoredExperts(
+            tensors, readers, family.shared, shared_activation, None, hidden, shared_width
+        )
+        differs = shared.width and shared.activation != routed.activation
+        options |= {
+            "activation": routed.activation,
+            "shared_activation": shared.activation if differs else None,
+            "shared_intermediate_size": shared.width,
+        }
+        self.config = LayerConfig(**options)
+        self.formats = LayerFormats(routed.format, shared.format)
+
+        self._vectors = {"gate_weight": tensors.router} | {
+            name: tensors.choose(family.vectors[name])
+            for name in self.config.parameter_shapes()
+            if name in family.vectors
+        }
+        other_modalities = (
+            name.format(expert=expert)
+            for expert in range(count, count * family.modalities)
+            for name in routed.mlp.names
+            if "{expert}" in name
+        )
+        tensors.refuse_unclaimed((*family.left_out, *other_modalities))
 
     def read(
         self, dtype: str, shard: Part | None = None, convert: Convert | None = None
@@ -115,174 +102,67 @@ class Block:
         through `convert(name, matrix)` as [K,N] in `dtype`, on several threads, and the parameters
         that this returns are stacked in its place.
         """
-        config, layout = self.config, self._layout
+        config = self.config
         experts = shard.experts if shard else range(config.num_experts)
         width = shard.width if shard else range(config.moe_intermediate_size)
         shared_width = shard.shared_width if shard else range(config.shared_intermediate_size)
 
-        arrays = self._read_vectors(dtype, experts, width)
-        routed = self._pieces(layout.up_gate, layout.down, config.moe_intermediate_size, width)
-        for name, pieces in routed.items():
-            arrays |= self._read_matrices(name, pieces, dtype, experts, convert)
+        arrays = {
+            name: self._read_vector(name, shape, dtype, experts, width)
+            for name, shape in config.parameter_shapes().items()
+            if name not in MATRICES
+        }
+        if self._family.check:
+            self._family.check(config, arrays)
+        arrays |= self._routed.read(MATRICES[:2], dtype, experts, width, convert)
         if shared_width:
-            shared = self._pieces(
-                layout.shared_up_gate,
-                layout.shared_down,
-                config.shared_intermediate_size,
-                shared_width,
-            )
-            for name, pieces in shared.items():
-                arrays |= self._read_matrices(f"shared_{name}", pieces, dtype, [None], convert)
+            arrays |= self._shared.read(MATRICES[2:], dtype, [0], shared_width, convert)
         return arrays
 
-    def _find_layout(self, layer: int) -> Layout:
-        names = self._checkpoint.files
-        layouts = family_of(self._checkpoint.config).layouts
-        for layout in layouts:
-            root, inner = map(re.escape, layout.block.split("{layer}"))
-            pattern = re.compile(rf"{root}(\d+)({inner}(experts\.|{re.escape(layout.router)}))?")
-            matches = [match for name in names if (match := pattern.match(name))]
-            if not matches:
-                continue
-            layers = {int(match[1]) for match in matches}
-            sparse = sorted({int(match[1]) for match in matches if match[2]})
-            if layer in sparse:
-                return layout
-            problem = "is dense, with no experts" if layer in layers else "does not exist"
-            raise ValueError(
-                f"layer {layer} of {self._checkpoint.source} {problem}: its MoE layers are {sparse}"
-            )
-        expected = layouts[0].block.format(layer=layer) + layouts[0].router
-        raise ValueError(f"{self._checkpoint.source} has no tensor {expected}")
+    def _find_order(self, hidden: int, count: int) -> None:
+        """Where no file says that Paddle wrote it, the router's shape still can."""
+        tensors, router = self._tensors, self._tensors.router
+        shape = tensors[router].shape
+        if not isinstance(router, InOut | OutIn) and shape == (hidden, count) != (count, hidden):
+            tensors.in_paddle_order = True
+        self._stored_vector(router, "gate_weight", (hidden, count))
 
-    def _refuse_unknown_tensors(self) -> None:
-        """A weight or bias that we left out would make the layer wrong without a sign."""
-        layout = self._layout
-        known = [layout.router, *layout.up_gate, layout.down, *layout.vectors.values()]
-        if self.config.shared_intermediate_size:
-            known += [*layout.shared_up_gate, layout.shared_down]
-        experts = range(self.config.num_experts)
-        expected = {self._prefix + name.format(expert=e) for name in known for e in experts}
-        for name in self._checkpoint.files.keys() - expected:
-            if name.startswith(self._prefix) and name.endswith(("weight", "bias")):
-                raise ValueError(
-                    f"{self._checkpoint.source} has the tensor {name}, "
-                    "which the layer that config.json describes has no place for"
-                )
+    def _stored_vector(self, name: str, parameter: str, shape: tuple[int, ...]) -> Array:
+        """In the parameter's shape."""
+        stored, full_name = np.asarray(self._tensors[name]), self._tensors.full_name(name)
+        if parameter in ("gate_weight", "shared_gate_weight"):
+            is_in_out = self._tensors.is_in_out(name)
+            expect_shape(full_name, stored, shape if is_in_out else shape[::-1])
+            return stored if is_in_out else stored.T
+        if parameter == "down_proj_bias" and stored.shape == shape[1:]:  # one for all experts
+            return np.broadcast_to(stored, shape)
+        if stored.shape in ((1, *shape), (self._family.modalities, *shape)):
+            stored = stored[0]
+        expect_shape(full_name, stored, shape)
+        return stored
 
-    def _up_gate_rows(self, full_width: int, width: range) -> list[range]:
-        if self.config.activation == "swigluoai":  # gate and up alternate
-            return [range(2 * width.start, 2 * width.stop)]
-        return [width, range(full_width + width.start, full_width + width.stop)]
-
-    def _pieces(
-        self, up_gate: tuple[str, ...], down: str, full_width: int, width: range
-    ) -> dict[str, list[_Piece]]:
-        hidden = self.config.hidden_size
-        if len(up_gate) == 2:
-            first = [_Piece(name, (full_width, hidden), width, range(hidden)) for name in up_gate]
-        else:
-            first = [
-                _Piece(up_gate[0], (2 * full_width, hidden), rows, range(hidden))
-                for rows in self._up_gate_rows(full_width, width)
-            ]
-        second = [_Piece(down, (hidden, full_width), range(hidden), width)]
-        return {"up_gate_proj_weight": first, "down_proj_weight": second}
-
-    def _read_vectors(self, dtype: str, experts: Sequence[int], width: range) -> dict[str, Array]:
-        """The router and the biases."""
-        shapes = self.config.parameter_shapes()
-        arrays = {}
-        for parameter, name in {"gate_weight": self._layout.router, **self._layout.vectors}.items():
-            name, shape = self._prefix + name, shapes[parameter]
-            source = self._checkpoint.tensor(name)
-            transposed = parameter == "gate_weight" and not self._layout.router_is_in_out
-            if source.shape != (1, *shape):
-                _expect_shape(name, source, shape[::-1] if transposed else shape)
-            source = source.T if transposed else source.reshape(shape)
-            if parameter not in ROUTER_PARAMETERS:
-                source = source[list(experts)]
-            if parameter == "up_gate_proj_bias":
-                rows = self._up_gate_rows(self.config.moe_intermediate_size, width)
-                source = np.concatenate([source[:, _slice(part)] for part in rows], axis=1)
-            arrays[parameter] = aligned_empty(
-                source.shape, "float32" if parameter in ROUTER_PARAMETERS else dtype
-            )
-            _copy(name, source, arrays[parameter])
-        return arrays
-
-    def _matrix(self, name: str, shape: tuple[int, int], expert: int | None) -> Array:
-        """One expert's matrix as [out,in]. The shared expert is None."""
-        stacked = expert is not None and "{expert}" not in name
-        name = self._prefix + name.format(expert=expert)
-        tensor = self._checkpoint.tensor(name)
-        stored = shape[::-1] if self._layout.experts_are_in_out else shape
-        _expect_shape(name, tensor, (self.config.num_experts, *stored) if stacked else stored)
-        matrix = tensor[expert] if stacked else tensor
-        return matrix.T if self._layout.experts_are_in_out else matrix
-
-    def _read_matrices(
+    def _read_vector(
         self,
         parameter: str,
-        pieces: list[_Piece],
+        shape: tuple[int, ...],
         dtype: str,
-        experts: Sequence[int | None],
-        convert: Convert | None,
-    ) -> dict[str, Array]:
-        outputs, inputs = sum(len(piece.rows) for piece in pieces), len(pieces[0].columns)
-        is_fp8 = self._matrix(pieces[0].name, pieces[0].shape, (experts or [0])[0]).dtype == _FP8
-
-        def read_one(expert: int | None) -> Mapping[str, Array]:
-            if is_fp8:
-                matrix = out_in = aligned_empty((outputs, inputs), _FP8)
-            else:
-                matrix = aligned_empty((inputs, outputs), dtype)
-                out_in = matrix.T
-            for piece, target in zip(pieces, np.split(out_in, len(pieces)), strict=True):
-                name = self._prefix + piece.name.format(expert=expert)
-                source = self._matrix(piece.name, piece.shape, expert)
-                source = source[_slice(piece.rows), _slice(piece.columns)]
-                for row in range(0, len(source), _ROWS_AT_ONCE):
-                    rows = slice(row, row + _ROWS_AT_ONCE)
-                    _copy(name, source[rows], target[rows])
-            return convert(parameter, matrix) if convert and not is_fp8 else {parameter: matrix}
-
-        stacks: dict[str, Array] = {}
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            results = pool.map(read_one, experts)
-            for index, parts in enumerate(_with_progress(results, len(experts), parameter)):
-                stacks = stacks or {
-                    name: aligned_empty((len(experts), *part.shape), part.dtype)
-                    for name, part in parts.items()
-                }
-                for name, part in parts.items():
-                    stacks[name][index] = part
-        if is_fp8:
-            stacks[f"{parameter}_scale"] = self._read_scales(pieces, experts)
-        return stacks
-
-    def _read_scales(self, pieces: list[_Piece], experts: Sequence[int | None]) -> Array:
-        # Gate and up become one matrix, so the first must end where a block does.
-        seams = [len(piece.rows) for piece in pieces[:-1]]
-        starts = [axis.start for piece in pieces for axis in (piece.rows, piece.columns)]
-        if misfits := [size for size in seams + starts if size % FP8_BLOCK]:
-            raise ValueError(
-                f"block_wise_fp8 checkpoints need the expert width, and each share of it, to be a "
-                f"multiple of {FP8_BLOCK}, but it has a boundary at {misfits[0]}"
-            )
-
-        def scales(piece: _Piece, expert: int | None) -> Array:
-            rows, columns = (math.ceil(size / FP8_BLOCK) for size in piece.shape)
-            blocks = self._matrix(piece.name + _SCALE_SUFFIX, (rows, columns), expert)
-            part = blocks[_slice(piece.rows, FP8_BLOCK), _slice(piece.columns, FP8_BLOCK)]
-            return np.array(part, np.float32)
-
-        return np.array([np.concatenate([scales(p, e) for p in pieces]) for e in experts])
-
-
-def _with_progress(
-    results: Iterable[Mapping[str, Array]], total: int, label: str
-) -> Iterator[Mapping[str, Array]]:
-    from huggingface_hub.utils.tqdm import tqdm  # which honours HF_HUB_DISABLE_PROGRESS_BARS
-
-    yield from tqdm(results, total=total, desc=label, unit="expert", leave=False)
+        experts: Sequence[int],
+        width: range,
+    ) -> Array:
+        """The router, or a bias."""
+        name = self._vectors.get(parameter)
+        values = (
+            self._stored_vector(name, parameter, shape) if name else np.zeros(shape, np.float32)
+        )
+        if parameter in ROUTER_PARAMETERS:
+            dtype = "float32"
+        else:
+            values = values[list(experts)]
+        if parameter == "up_gate_proj_bias":
+            values = values[:, np.concatenate(self._routed.up_gate_outputs(width))]
+        array, full_name = aligned_empty(values.shape, dtype), self._tensors.full_name(name or "")
+        copy_floats(array, Stored(full_name, values))
+        # The routing ops would take NaN as "never this expert", and nothing would show.
+        if np.isnan(array).any():
+            raise ValueError(f"{full_name} has NaN among its values")
+        return array

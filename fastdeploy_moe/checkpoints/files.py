@@ -1,20 +1,45 @@
-"""The files of a checkpoint, in a folder or on the Hugging Face Hub, fetched only when needed."""
+"""The config and the tensors of a checkpoint, in a folder or on the Hugging Face Hub."""
 
 from __future__ import annotations
 
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
 
 from .._arrays import Array
+from .hub import hub_model
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn"}
+_OTHER_WEIGHT_FILES = {
+    "*.pdparams": "a pickle: save it with safe_serialization=True",
+    "pytorch_model*.bin": "a pickle: save it again with transformers 5",
+    "model.tp*.safetensors": "one rank's part: save it with merge_tensor_parallel=True",
+}
+_DTYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "U16": "bfloat16",  # as Paddle hands it to NumPy
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "U8": "uint8",
+    "I8": "int8",
+    "I32": "int32",
+    "I64": "int64",
+}
+
+
+class _Header(NamedTuple):
+    path: Path
+    data_start: int
+    entries: dict[str, Any]
+    metadata: dict[str, str]
 
 
 class Checkpoint:
@@ -23,18 +48,13 @@ class Checkpoint:
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         self.source = os.fspath(source)
         self._folder = Path(self.source).expanduser()
-        self._revision = revision
-        self._headers: dict[str, tuple[Path, int, dict[str, Any]]] = {}
-        self._on_hub = isinstance(source, str) and not self._folder.exists()
-        if not self._on_hub and not self._folder.is_dir():
+        self._headers: dict[str, _Header] = {}
+        on_hub = isinstance(source, str) and not self._folder.exists()
+        if not on_hub and not self._folder.is_dir():
             raise FileNotFoundError(f"source must be a folder or a model id, but is {self.source}")
-
-        self.config = self._read_json(self.path("config.json"))
-        self.files: dict[str, str]
-        if index := self._find(_INDEX):
-            self.files = self._read_json(index).get("weight_map", {})
-        else:
-            self.files = dict.fromkeys(self._header(_SINGLE_FILE)[2], _SINGLE_FILE)
+        self._hub = hub_model(self.source, revision) if on_hub else None
+        self.config = _read_json(self.path("config.json"))
+        self.files = self._list_tensors()
 
     def path(self, file: str) -> Path:
         if path := self._find(file):
@@ -45,36 +65,50 @@ class Checkpoint:
         """A read-only map of the file: only the part that is used is read, and only while held."""
         if name not in self.files:
             raise ValueError(f"{self.source} has no tensor {name}")
-        path, data_start, entries = self._header(self.files[name])
+        path, data_start, entries, _ = self._header(self.files[name])
         if name not in entries:
             raise ValueError(f"{path} has no tensor {name}, although {_INDEX} says so")
         entry = entries[name]
         if entry["dtype"] not in _DTYPES:
-            raise ValueError(f"{name} must be {' or '.join(_DTYPES)}, but is {entry['dtype']}")
+            raise ValueError(f"{name} has the dtype {entry['dtype']}, which is not supported")
         offset = data_start + entry["data_offsets"][0]
         return np.memmap(
             path, np.dtype(_DTYPES[entry["dtype"]]), "r", offset, tuple(entry["shape"])
         )
 
-    def _find(self, file: str) -> Path | None:
-        if not self._on_hub:
-            return self._folder / file if (self._folder / file).is_file() else None
-        import huggingface_hub as hub  # slow to import, and a folder does not need it
-        from huggingface_hub import errors
+    def is_in_paddle_order(self, name: str) -> bool:
+        """Whether PaddleFormers saved this tensor with save_to_hf=False."""
+        # The config's marks alone would not do: they outlive a later save in the other order.
+        marked = "paddleformers_version" in self.config or self.config.get("source") == "paddle"
+        return marked and self._header(self.files[name]).metadata.get("format") == "np"
 
-        try:
-            return Path(hub.hf_hub_download(self.source, file, revision=self._revision))
-        except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
-            raise FileNotFoundError(
-                f"{self.source} is not a folder, and as a Hugging Face model id: {error}"
-            ) from error
-        except errors.EntryNotFoundError as error:
-            # Offline, a file that is absent cannot be told from one that is not in the cache.
-            if isinstance(error, errors.LocalEntryNotFoundError) and file != _INDEX:
-                raise
-            return None
+    def _find(self, *files: str) -> Path | None:
+        if self._hub:
+            return self._hub.find(*files)
+        return next((self._folder / f for f in files if (self._folder / f).is_file()), None)
 
-    def _header(self, file: str) -> tuple[Path, int, dict[str, Any]]:
+    def _list_tensors(self) -> dict[str, str]:
+        """A folder that was saved to twice may have both kinds of file: its writer's rule holds."""
+        if "paddleformers_version" in self.config and (index := self._find(_INDEX)):
+            files = _read_index(index)
+            if self._hub or all(map(self._find, set(files.values()))):
+                return files
+        named = self.config.get("transformers_weights")
+        path = self.path(str(named)) if named else self._find(_SINGLE_FILE, _INDEX)
+        if path is None:
+            raise self._no_weights()
+        if path.suffix == ".json":
+            return _read_index(path)
+        file = named or _SINGLE_FILE
+        return dict.fromkeys(self._header(file).entries, file)
+
+    def _no_weights(self) -> Exception:
+        for pattern, problem in _OTHER_WEIGHT_FILES.items():
+            for path in sorted(self._folder.glob(pattern)):
+                return ValueError(f"{self.source} has no {_SINGLE_FILE}, and {path} is {problem}")
+        return FileNotFoundError(f"{self.source} has no {_SINGLE_FILE} or {_INDEX}")
+
+    def _header(self, file: str) -> _Header:
         if file not in self._headers:
             path = self.path(file)
             # The library validates the file, but cannot give FP8 to NumPy. So we map it ourselves.
@@ -84,16 +118,25 @@ class Checkpoint:
                 raise ValueError(f"{path} is cut off or is not safetensors: {error}") from error
             with path.open("rb") as stream:
                 entries = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-                entries.pop("__metadata__", None)
-                self._headers[file] = path, stream.tell(), entries
+                metadata = entries.pop("__metadata__", None) or {}
+                self._headers[file] = _Header(path, stream.tell(), entries, metadata)
         return self._headers[file]
 
-    @staticmethod
-    def _read_json(path: Path) -> dict[str, Any]:
-        try:
-            content = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise ValueError(f"{path} must hold a JSON object, but holds {type(content).__name__}")
-        return content
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, but holds {type(content).__name__}")
+    return content
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    files = _read_json(path).get("weight_map")
+    if not (files and isinstance(files, dict) and all(type(f) is str for f in files.values())):
+        raise ValueError(
+            f"the weight_map of {path} must name each tensor's file, but is {files!r:.80}"
+        )
+    return files

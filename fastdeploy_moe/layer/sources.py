@@ -78,7 +78,7 @@ def _target(stored: WeightFormat, quant_method: str | None, group_size: int | No
 
 
 def _model_block(block: checkpoints.Block, dtype: str, target: Target) -> Source:
-    stored = LayerFormats(*map(weight_format, block.formats))
+    stored = block.formats
     formats = target(block.config, stored)
 
     def quantize(name: str, matrix: Array) -> dict[str, Array]:

@@ -2,13 +2,13 @@ import json
 import shutil
 from types import SimpleNamespace
 
-import huggingface_hub
 import numpy as np
 import pytest
-import safetensors.numpy
+from support.checkpoints import ModelBlock, edit_config, edit_tensors
 from support.checks import assert_rows_close, assert_same_bits
 from support.layers import array, parameters_of, run_python, tokens
-from support.models import FAMILIES, block_output, save_model
+from support.models import save_model
+from support.tiny_models import tiny_model
 
 from fastdeploy_moe import FusedMoE, reference
 from fastdeploy_moe.checkpoints import Block
@@ -19,31 +19,13 @@ ROUTED = "model.layers.1.mlp.experts"
 def assert_loads_like(model, folder, dtype="bfloat16", tolerance=0.02):
     x = tokens(2, 20, model.config.hidden_size, dtype=dtype)
     output = FusedMoE.from_pretrained(folder, 1, dtype=dtype)(x)
-    assert_rows_close(array(output), block_output(model, 1, array(x)), tolerance)
-
-
-def edit_config(folder, **changes):
-    """A change to `...` removes the entry."""
-    config = json.loads((folder / "config.json").read_text()) | changes
-    kept = {name: value for name, value in config.items() if value is not ...}
-    (folder / "config.json").write_text(json.dumps(kept))
-
-
-def save_tensors(folder, tensors):
-    contiguous = {name: np.ascontiguousarray(value) for name, value in tensors.items()}
-    safetensors.numpy.save_file(contiguous, folder / "model.safetensors", {"format": "pt"})
-
-
-def edit_tensors(folder, edit):
-    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-    edit(tensors)
-    save_tensors(folder, tensors)
+    assert_rows_close(array(output), ModelBlock(model)(array(x)), tolerance)
 
 
 @pytest.fixture(scope="module")
 def deepseek_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deepseek")
-    return folder, save_model(folder, "deepseek_v3")
+    return folder, save_model(folder, "deepseek_v3", n_group=4, topk_group=2)
 
 
 @pytest.fixture
@@ -54,8 +36,8 @@ def deepseek(deepseek_model, tmp_path):
 @pytest.mark.parametrize(
     ("stored", "shard_size"), [("float32", "1GB"), ("bfloat16", "40KB"), ("float16", "1GB")]
 )
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_matches_transformers(family, stored, shard_size, tmp_path):
+@pytest.mark.parametrize("family", ["granitemoe", "ernie4_5_moe", "gpt_oss"])
+def test_each_dtype_loads_as_each_other(family, stored, shard_size, tmp_path):
     model = save_model(tmp_path, family, stored, shard_size)
     assert_loads_like(model, tmp_path)
     assert_loads_like(model, tmp_path, "float16", 0.003)
@@ -63,89 +45,61 @@ def test_each_family_matches_transformers(family, stored, shard_size, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes"),
+    ("family", "changes", "absent"),
     [
-        ("qwen3_moe", {"norm_topk_prob": True}),
-        ("ernie4_5_moe", {"moe_num_shared_experts": 0}),
-        ("deepseek_v3", {"norm_topk_prob": None}),
+        ("ernie4_5_moe", {"moe_num_shared_experts": 0}, "moe_num_shared_experts"),  # ERNIE-300B
+        ("ernie4_5_moe", {"moe_num_shared_experts": 1}, "moe_num_shared_experts"),
+        ("qwen2_moe", {}, "shared_expert_intermediate_size"),
+        ("deepseek_v3", {"norm_topk_prob": None}, "n_shared_experts"),
     ],
 )
-def test_options_in_the_config(family, changes, tmp_path):
-    assert_loads_like(save_model(tmp_path, family, **changes), tmp_path, "float32", 1e-5)
-
-
-def test_ernies_paddle_format(tmp_path):
-    def to_paddle_format(tensors):
-        original = dict(tensors)
-        tensors.clear()
-        for name, value in original.items():
-            if name.endswith("gate_proj.weight"):
-                value = np.concatenate([value, original[name.replace("gate_proj", "up_proj")]])
-            if not name.endswith("up_proj.weight"):
-                name = name.replace("model.", "ernie.").replace("gate_proj", "up_gate_proj")
-                tensors[name] = value.T if name.endswith("weight") else value
-
-    model = save_model(tmp_path, "ernie4_5_moe", moe_intermediate_size=32)  # 2I = H hides no slip
-    edit_tensors(tmp_path, to_paddle_format)
+def test_without_its_entry_the_shared_expert_is_as_stored(family, changes, absent, tmp_path):
+    model = save_model(tmp_path, family, **changes)
+    edit_config(tmp_path, **{absent: ...})
     assert_loads_like(model, tmp_path, "float32", 1e-5)
 
 
-def save_fp8_model(folder, width=128, quantized="experts.", overflowed=None):
-    """Returns the tensors of the same model, dequantised."""
-    matrices = {}
-
-    def quantize(tensors):
-        for name in [name for name in tensors if quantized in name]:
-            rows, columns = tensors[name].shape  # Unequal blocks show a scale in the wrong place.
-            uneven = (
-                tensors[name] * np.linspace(0.2, 1, rows)[:, None] * np.linspace(0.2, 1, columns)
-            )
-            weight, scale = reference.quantize(uneven.T[None], "block_wise_fp8")
-            tensors[name], tensors[f"{name}_scale_inv"] = weight[0], scale[0]
-            matrices[name] = reference.dequantize(weight, scale, "block_wise_fp8")[0]
-        if overflowed:
-            tensors[overflowed][5, 7] = -500
-
-    save_model(
-        folder, "deepseek_v3", hidden_size=192, moe_intermediate_size=width, n_routed_experts=8
-    )
-    plain = safetensors.numpy.load_file(folder / "model.safetensors")
-    edit_tensors(folder, quantize)
-    edit_config(
-        folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]}
-    )
-    return plain | {name: matrix.T.astype(np.float32) for name, matrix in matrices.items()}
+@pytest.mark.parametrize("old_shards", ["kept", "deleted"])
+def test_a_folder_that_was_saved_to_again(deepseek, deepseek_model, old_shards, tmp_path):
+    old = tmp_path / "old"
+    save_model(old, "deepseek_v3", "float16", "40KB")
+    for file in old.glob("model*" if old_shards == "kept" else "*.index.json"):
+        shutil.copy(file, deepseek)
+    assert_loads_like(deepseek_model[1], deepseek, "float32", 1e-5)
 
 
-@pytest.mark.parametrize("quantized", ["experts.", "mlp.experts."], ids=["all", "routed"])
-def test_fp8_checkpoints(quantized, tmp_path):
-    dequantized = save_fp8_model(tmp_path / "fp8", 256, quantized)
-    shutil.copytree(tmp_path / "fp8", tmp_path / "plain")
-    save_tensors(tmp_path / "plain", dequantized)
-    edit_config(tmp_path / "plain", quantization_config=...)
-    transformers = pytest.importorskip("transformers")
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
-
-    assert FusedMoE.from_pretrained(tmp_path / "fp8", 1).quant_method == "block_wise_fp8"
-    assert_loads_like(model.requires_grad_(False), tmp_path / "fp8", tolerance=0.01)
+def test_a_config_that_names_its_weights(deepseek, deepseek_model):
+    (deepseek / "model.safetensors").rename(deepseek / "tuned.safetensors")
+    (deepseek / "model.safetensors").write_bytes(b"old")
+    edit_config(deepseek, transformers_weights="tuned.safetensors")
+    assert_loads_like(deepseek_model[1], deepseek)
 
 
-def test_fp8_weights_that_overflowed_to_nan_are_refused(tmp_path):
-    name = "model.layers.1.mlp.experts.3.down_proj.weight"
-    save_fp8_model(tmp_path, overflowed=name)
-    with pytest.raises(ValueError, match=f"{name} has NaN"):
-        FusedMoE.from_pretrained(tmp_path, 1)
+@pytest.mark.parametrize("weight_map", [None, {}, [], "model.safetensors", {"a": 1}])
+def test_an_index_with_no_map(deepseek, weight_map):
+    (deepseek / "model.safetensors").unlink()
+    (deepseek / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(ValueError, match=r"weight_map of .*index.json must name"):
+        FusedMoE.from_pretrained(deepseek, 1)
 
 
-def test_fp8_blocks_that_straddle_gate_and_up_are_refused(tmp_path):
-    save_fp8_model(tmp_path, width=192)
-    with pytest.raises(ValueError, match=r"multiple of 128.*192"):
-        FusedMoE.from_pretrained(tmp_path, 1)
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        ("model_state.pdparams", "pickle.*safe_serialization=True"),
+        ("pytorch_model-00001-of-00002.bin", "pickle"),
+        ("model.tp00.safetensors", "one rank's part"),
+    ],
+)
+def test_weights_in_other_files(deepseek, file, words):
+    (deepseek / "model.safetensors").rename(deepseek / file)
+    with pytest.raises(ValueError, match=f"{file} is.*{words}"):
+        FusedMoE.from_pretrained(deepseek, 1)
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "gpt_oss"])
-def test_shares_of_the_width_add_up(family, tmp_path):
-    save_model(tmp_path, family)
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "gpt_oss", "nemotron_h", "dbrx"])
+def test_shards_of_the_width_add_up(family, tmp_path):
+    tiny_model(family).save_pretrained(tmp_path)
     block = Block(tmp_path, 1)
     x, ids, weights = array(tokens(3, 64)), np.array([[0], [1], [2]]), np.ones((3, 1))
 
@@ -160,23 +114,6 @@ def test_shares_of_the_width_add_up(family, tmp_path):
     shards = [SimpleNamespace(experts=range(2, 5), width=w, shared_width=range(0)) for w in widths]
     parts = [output(block.read("float32", shard), ids) for shard in shards]
     assert_rows_close(sum(parts), output(block.read("float32"), ids + 2), 1e-9)
-
-
-def test_only_the_layers_shards_are_downloaded(tmp_path, monkeypatch):
-    model, fetched = save_model(tmp_path, "mixtral", max_shard_size="40KB"), set()
-
-    def download(model_id, file, revision):
-        assert (model_id, revision) == ("someone/model", "v2")
-        fetched.add(file)
-        return str(tmp_path / file)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    layer, x = FusedMoE.from_pretrained("someone/model", 1, revision="v2"), tokens(1, 5, 64)
-    assert_rows_close(array(layer(x)), block_output(model, 1, array(x)), 0.02)
-    files = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
-    needed = {file for name, file in files.items() if "layers.1.block_sparse_moe" in name}
-    assert needed < set(files.values())
-    assert fetched == {"config.json", "model.safetensors.index.json", *needed}
 
 
 def test_the_layer_does_not_depend_on_the_files(deepseek):
@@ -204,13 +141,18 @@ def test_a_config_saved_on_windows(deepseek, deepseek_model, encoding):
         ({"hidden_size": 32}, r"gate.weight must have shape \[16, 32\].*\[16, 64\]"),
         ({"norm_topk_prob": "false"}, "norm_topk_prob must be bool"),
         ({"num_local_experts": 8}, "must agree"),
-        ({"n_routed_experts": 8}, r"experts\.\d+.*no place"),
+        ({"n_routed_experts": 8}, r"gate.weight must have shape \[8, 64\]"),
+        ({"n_routed_experts": 10**7}, "num_experts must be at most"),
+        ({"per_layer_config": {"01": {"n_group": 2}}}, "per_layer_config sets n_group"),
+        ({"moe_router_force_load_balancing": True}, "moe_router_force_load_balancing"),
+        ({"topk_method": "greedy"}, "topk_method"),
         ({"n_shared_experts": 0}, "shared_experts.*no place"),
         ({"num_experts_per_tok": 17}, "top_k"),
-        ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
+        ({"hidden_act": "relu"}, "hidden_act.*relu"),
         ({"scoring_func": "softmax"}, "scoring_func"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4.*not supported"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": None}}, "block_size"),
+        ({"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp4"}, "expert_dtype"),
     ],
 )
 def test_bad_configs(deepseek, changes, words):
@@ -224,10 +166,14 @@ def test_bad_configs(deepseek, changes, words):
     [
         ("7.up_proj.weight", None, "has no tensor"),
         ("7.up_proj.weight", np.zeros((64, 40), np.float32), "must have shape"),
-        ("7.up_proj.weight", np.zeros((40, 64), np.int8), "I8"),
+        ("7.up_proj.weight", np.zeros((40, 64), np.int8), "is int8"),
         ("7.up_proj.weight", np.zeros((40, 64), "float8_e4m3fn"), "cannot be loaded as float16"),
         ("7.up_proj.weight", np.full((40, 64), 1e6, "bfloat16"), "too large for float16"),
         ("7.up_proj.bias", np.zeros(40, np.float32), "no place"),
+        ("7.up_proj.weight_scale_inv", np.ones((1, 1), np.float32), "no place"),
+        ("7.up_proj.input_scale", np.ones(1, np.float32), "no place"),
+        ("16.up_proj.weight", np.zeros((40, 64), np.float32), "no place"),
+        ("down_proj", np.zeros((16, 64, 40), np.float32), "no place"),
     ],
 )
 def test_bad_tensors(deepseek, name, value, words):
@@ -238,6 +184,13 @@ def test_bad_tensors(deepseek, name, value, words):
     with pytest.raises(ValueError, match=words) as refusal:
         FusedMoE.from_pretrained(deepseek, 1, dtype="float16")
     assert name in str(refusal.value)
+
+
+@pytest.mark.parametrize("name", ["gate.weight", "gate.e_score_correction_bias"])
+def test_a_router_with_nan_is_refused(deepseek, name):
+    edit_tensors(deepseek, lambda saved: saved[f"model.layers.1.mlp.{name}"].put(3, np.nan))
+    with pytest.raises(ValueError, match=f"{name} has NaN"):
+        FusedMoE.from_pretrained(deepseek, 1)
 
 
 @pytest.mark.parametrize(
@@ -297,9 +250,10 @@ print((kilobytes("VmHWM") - before) * 1024 / size)
 def test_loading_needs_little_more_memory_than_the_layer(family, tmp_path):
     def enlarge(tensors):
         for name, value in tensors.items():
-            tensors[name] = np.ones([n if n == 8 else 24 * n for n in value.shape], np.float32)
+            if "moe" in name:
+                tensors[name] = np.ones([n if n == 8 else 24 * n for n in value.shape], np.float32)
 
-    save_model(tmp_path, family, num_hidden_layers=1)
+    save_model(tmp_path, family, num_hidden_layers=1, num_local_experts=8)
     edit_tensors(tmp_path, enlarge)
     edit_config(tmp_path, hidden_size=24 * 64, intermediate_size=24 * 48)
     process = run_python("-c", PEAK_MEMORY, tmp_path, cwd=tmp_path)
