@@ -14,7 +14,7 @@ from ..benchmark.timing import microseconds
 from ..benchmark.workload import Batch, Workload
 from ..checkpoints import Block
 from ..config import DTYPES, LayerConfig, LayerFormats
-from ..formats import FORMATS, WeightFormat, weight_format
+from ..formats import FORMATS, UNQUANTIZED, WeightFormat, weight_format
 from ..testing import Device, PaddleDevice, Problem, TorchDevice
 
 SUMMARY = "time a block over the number of tokens, beside this device's floor"
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="default: %(default)s")
     methods = dict.fromkeys(record.quant_method for record in FORMATS)
-    parser.add_argument("--quant-method", choices=methods, help="default: none")
+    parser.add_argument("--quant-method", choices=methods, help="default: the model's, or none")
     parser.add_argument("--group-size", type=int, help="default: that of --quant-method")
     parser.add_argument("--framework", choices=_DEVICES, help="default: the first installed")
 
@@ -55,12 +55,14 @@ def _device(framework: str | None) -> Device:
 
 def _layer(options: argparse.Namespace) -> tuple[LayerConfig, WeightFormat]:
     if options.model is not None:
-        config = Block(options.model, options.layer or 0).config
+        block = Block(options.model, options.layer or 0)
+        config, stored = block.config, block.formats.routed
     elif len(options.shape) != 4:
         raise ValueError(f"--shape must be the four numbers H,I,E,k, but has {len(options.shape)}")
     else:
-        config = LayerConfig(*options.shape)
-    stored = weight_format(options.quant_method or "none", options.group_size)
+        config, stored = LayerConfig(*options.shape), UNQUANTIZED
+    if options.quant_method or options.group_size is not None:
+        stored = weight_format(options.quant_method or stored.quant_method, options.group_size)
     config.check_sizes(LayerFormats(stored, stored))
     return config, stored
 

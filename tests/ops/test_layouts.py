@@ -64,3 +64,12 @@ def test_nk_that_starts_one_element_into_a_buffer(matrix_backend, tokens):
 def test_nk_in_float32(matrix_backend, problem):
     arguments = problem.but(layout="nk", dtype=FP32).arguments("moe_experts")
     verify(matrix_backend, "moe_experts", arguments)
+
+
+@pytest.mark.parametrize("op", MATRIX_OPS)
+@pytest.mark.parametrize("name", ["up_gate_proj_weight", "down_proj_weight"])
+def test_any_other_stride_is_refused_rather_than_copied(backend, op, name):
+    arguments = Problem().arguments(op)
+    strided = backend.tensor(arguments[name].repeat(2, axis=-1))[..., ::2]
+    with pytest.raises(ValueError, match=f"{name} must be contiguous"):
+        backend.launch(op, backend.tensors(arguments) | {name: strided})
