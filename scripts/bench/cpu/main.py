@@ -7,13 +7,15 @@ import sys
 from collections.abc import Sequence
 
 from ..command import Tables, make_parser, run_table
-from . import layers, ops
+from . import layers, model, ops
 
 FOUR_SHAPES = ["granite", "qwen3_30b", "ernie_21b", "ernie_300b_tp8"]
 TABLES: Tables = {
     "peers": (layers.peers, FOUR_SHAPES, [1, 8, 64, 512, 2048]),
     "types": (layers.types, FOUR_SHAPES[:1], [1, 8, 64, 512, 2048]),
     "quantised": (layers.quantised, FOUR_SHAPES[:2], [1, 8]),
+    "model": (model.model, [], [512]),
+    "model-tokens": (model.model_tokens, [], []),
     "overhead": (ops.overhead, [], []),
     "small-ops": (ops.small_ops, FOUR_SHAPES[:2], [1, 64, 2048, 20480]),
     "growth": (ops.growth, FOUR_SHAPES[:2], [2048, 20480]),

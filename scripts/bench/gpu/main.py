@@ -7,7 +7,7 @@ import torch
 
 from ..command import Tables, make_parser, run_table
 from ..shapes import SHAPES
-from . import layers, ops
+from . import layers, model, ops
 
 GRID = [1, 8, 64, 512, 4096, 16384]
 BLOCK_SHAPES = ["qwen3_30b", "ernie_21b", "dsv3_tp8", "granite"]
@@ -32,6 +32,8 @@ TABLES: Tables = {
     "logits": (ops.logits, ["qwen3_30b", "dsv3_tp8", "mixtral"], [1, 64, 4096]),
     "routing": (ops.routing, ["qwen3_30b", "dsv3_tp8"], GRID),
     "calls": (ops.calls, ["1160,392,24,5"], [1, 3333]),
+    "host": (model.host, [], []),
+    "model": (model.model, ["qwen3_30b"], [512, 4096]),
     "shard": (layers.shard, ["7168,2048,256,8"], [64, 4096]),
 }
 
