@@ -28,7 +28,7 @@ def run(name: str, *arguments: Any) -> Any:
     # The second argument decides too, so that Paddle's binding can name a wrong first one.
     if isinstance(arguments[0], _paddle_types) or isinstance(arguments[1], _paddle_types):
         return paddle_binding().run(name, arguments)
-    return _dlpack.run(name, *arguments)
+    return _dlpack.run(name, arguments)
 
 
 def untranslated(function: Function) -> Function:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from typing import Any
 
 
@@ -56,11 +57,19 @@ def _cupy_for(tensor_type: type) -> _CuPy:
     )
 
 
-def run(name: str, *arguments: Any) -> Any:
+def __getattr__(name: str) -> Any:
+    """Imports PyTorch's binding on first use, in a way that torch.compile need not trace."""
+    if name != "torch_binding":
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    globals()[name] = importlib.import_module(f"{__package__}.torch")
+    return globals()[name]
+
+
+_this_module = sys.modules[__name__]
+
+
+def run(name: str, arguments: tuple[Any, ...]) -> Any:
     tensor_type: type = type(arguments[0])
     if hasattr(tensor_type, "__torch_function__"):
-        # An import is the one lazy step that torch.compile takes for real while it traces.
-        import fastdeploy_moe._bindings.torch as binding
-
-        return binding.run(name, arguments)
+        return _this_module.torch_binding.run(name, arguments)
     return _cupy_for(tensor_type).run(name, arguments)

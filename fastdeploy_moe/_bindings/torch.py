@@ -1,6 +1,6 @@
 """Calls the ops on PyTorch tensors.
 
-A plain eager call goes straight to C++. One that is traced, or that autograd must record, goes
+An eager call goes straight to C++. One that is traced, or has tensors of an unusual kind, goes
 through `torch.ops.fastdeploy_moe`, where importing this module registers every op.
 """
 
@@ -45,8 +45,12 @@ _ENTRIES = {name: entry for name, (entry, _, _) in _kernels.OPS.items()}
 
 
 def run(name: str, arguments: tuple[Any, ...]) -> Any:
-    if not is_dynamo_compiling() and (outputs := _try_run(_ENTRIES[name], arguments)):
-        return outputs
+    if not is_dynamo_compiling():
+        if outputs := _try_run(_ENTRIES[name], arguments):
+            return outputs
+        sources = [value for value in arguments if getattr(value, "requires_grad", False)]
+        if sources and torch.is_grad_enabled():
+            return _Recorded.apply(name, arguments, *sources)
     return getattr(torch.ops.fastdeploy_moe, name)(*arguments)
 
 
@@ -70,6 +74,18 @@ def _remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _backward(ctx: Any, gradients: list[Any]) -> tuple[Any, ...]:
     refusal = _no_gradient([gradient for gradient in gradients if gradient is not None])
     return tuple(layout and refusal.to(layout[1]).expand(layout[0]) for layout in ctx.layouts)
+
+
+class _Recorded(torch.autograd.Function):
+    """An eager call on tensors that want gradients. The dispatcher would take ten times as long."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, arguments: tuple[Any, ...], *sources: Any) -> tuple[Any, ...]:
+        return tuple(run(name, arguments))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> None:
+        _no_gradient([gradient for gradient in gradients if gradient is not None])
 
 
 def _register(name: str, entry: Any, infer: Callable[..., Any], declarations: list[str]) -> None:

@@ -1,5 +1,8 @@
 """The ops under torch.compile and the other tracers give the bits of an eager call."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from support.problems import OPS, Problem
@@ -98,3 +101,15 @@ def test_export_and_make_fx_record_the_op(device):
 def test_a_mistake_is_named_when_the_graph_is_built(device):
     with pytest.raises(Exception, match="top_k must choose 1 to"):
         torch.compile(moe.moe_route, fullgraph=True)(torch.zeros(3, 4, device=device), 5)
+
+
+def test_the_first_call_of_a_process_may_be_compiled(device):
+    program = f"""
+import torch, fastdeploy_moe as moe
+torch._dynamo.config.error_on_recompile = True
+route = torch.compile(lambda x: moe.moe_route(x, 2), fullgraph=True, backend="eager")
+x = torch.arange(8.0, device="{device}")[None]
+print(route(x)[0].tolist(), moe.moe_route(x, 2)[0].tolist(), route(x)[0].tolist())
+"""
+    process = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert process.stdout == "[[7, 6]] [[7, 6]] [[7, 6]]\n", process.stderr
