@@ -5,6 +5,6 @@ import os
 
 def register() -> None:
     if os.environ.get("FASTDEPLOY_MOE_PLUGIN") == "1":
-        from fastdeploy_moe import plugin
+        from fastdeploy_moe.integrations.fastdeploy import install
 
-        plugin.register()
+        install()
