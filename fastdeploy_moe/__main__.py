@@ -1,4 +1,4 @@
-"""The command line: python -m fastdeploy_moe demo | bench."""
+"""The command line: python -m fastdeploy_moe check | demo | bench."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from . import __version__
-from .commands import bench
+from .commands import bench, check
 from .config import DTYPES
 
 
@@ -26,11 +26,14 @@ def main() -> int:
     demo.add_argument("--layer", type=int, help="which decoder layer of --model (default: 0)")
     demo.add_argument("--tokens", type=_positive, default=64, help="default: %(default)s")
     demo.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="default: %(default)s")
+    check.add_arguments(commands.add_parser("check", help=check.SUMMARY, description=check.SUMMARY))
     bench.add_arguments(commands.add_parser("bench", help=bench.SUMMARY, description=bench.SUMMARY))
     options = parser.parse_args()
-    if options.layer is not None and options.model is None:
+    if getattr(options, "layer", None) is not None and options.model is None:
         commands.choices[options.command].error("--layer needs --model")
     try:
+        if options.command == "check":
+            return 0 if check.run_check(options) else 1
         if options.command == "bench":
             return 0 if bench.run_bench(options) else 1
         from .commands.demo import run_demo

@@ -30,8 +30,12 @@ FORMULAS = {
 _FLOAT32_RANGE = (2.0**-126, 2.0**127)
 
 
+class _Opaque:
+    """Paddle's SOT takes a dataclass apart and sets each field again, unless it has such a base."""
+
+
 @dataclass(frozen=True, init=False, repr=False)
-class Activation:
+class Activation(_Opaque):
     """A formula, its parameters, and where the first matrix has the gate and up columns.
 
     `layout` is "halves" (gate first), "interleaved" (gate in the even columns) or "ungated".
@@ -42,7 +46,8 @@ class Activation:
     parameters: tuple[tuple[str, float], ...]
     options: str  # the same, as the ops take them
 
-    def __init__(self, name: str, *, layout: str | None = None, **parameters: float) -> None:
+    # Not __init__, whose assignments SOT loses.
+    def __new__(cls, name: str, *, layout: str | None = None, **parameters: float) -> Activation:
         if not isinstance(name, str) or name not in FORMULAS:
             raise ValueError(f"activation must be one of {tuple(FORMULAS)}, but is {name!r}")
         formula = FORMULAS[name]
@@ -60,7 +65,12 @@ class Activation:
         layout = layout or formula.layout
         options = values if layout == UNGATED else (("gate_layout", layout), *values)
         text = " ".join(f"{key}={value}" for key, value in options)
+        self = super().__new__(cls)
         vars(self).update(name=name, layout=layout, parameters=values, options=text)
+        return self
+
+    def __getnewargs__(self) -> tuple[str]:
+        return (self.name,)  # Unpickling then restores the fields.
 
     @classmethod
     def of(cls, activation: Activation | str) -> Activation:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, FrozenInstanceError, dataclass
 from typing import Any
 
 from .activations import Activation
@@ -10,7 +10,7 @@ from .activations import Activation
 Tensor = Any
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ExpertWeights:
     """The tensors, format, layout and activation of E experts. The ops check them when called.
 
@@ -27,6 +27,15 @@ class ExpertWeights:
     quant_method: str = "none"
     activation: Activation | str = "swiglu"
     layout: str | None = None
+
+    # Paddle's SOT copies a dataclass by setting each field, which frozen=True would refuse.
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__ or name not in self.__dataclass_fields__:
+            raise FrozenInstanceError(f"cannot assign to field {name!r}")
+        self.__dict__[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        raise FrozenInstanceError(f"cannot delete field {name!r}")
 
     def __post_init__(self) -> None:
         if self.layout not in (None, "kn", "nk"):

@@ -1,4 +1,7 @@
 // What a program can ask of the op library besides the ops. Python calls these through ctypes.
+#include <cmath>
+
+#include "cpu/threads.h"
 #include "execute.h"
 #include "thread_count.h"
 
@@ -23,6 +26,12 @@ MOE_EXPORT const char* fastdeploy_moe_last_choice() {
 }
 
 MOE_EXPORT int64_t fastdeploy_moe_last_op_time() { return moe::last_op.time; }
+
+// How many threads a large eager call takes on the CPU.
+MOE_EXPORT int fastdeploy_moe_threads() {
+  moe::paddle_binding::in_graph = false;
+  return moe::cpu::threads_for(HUGE_VAL);
+}
 
 MOE_EXPORT void fastdeploy_moe_set_threads(int threads) {
   moe::paddle_binding::set_threads(threads);

@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import numbers
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -55,6 +56,8 @@ class _Op:
     def add_to_graph(self, arguments: tuple[Any, ...]) -> Any:
         arguments = self.exact_arguments(arguments)
         tensors, values = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
+        for name, tensor in zip(self.inputs, tensors, strict=True):
+            _warn_of_copies(name, tensor)
         shapes = [[] if tensor is None else list(tensor.shape) for tensor in tensors]
         self.check(shapes, [0 if t is None else int(t.dtype) for t in tensors], list(values))
         return self.run_through_paddle(arguments)
@@ -75,6 +78,17 @@ def _check_tensor(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} must be a Paddle tensor, but is {kind.__module__}.{kind.__name__}")
     if tensor.ndim == 0:  # Shape inference would take it for an absent input.
         raise ValueError(f"{name} must have at least one axis, but has shape []")
+
+
+def _warn_of_copies(name: str, tensor: Any) -> None:
+    """Only a tensor that a graph captures has strides to see. Paddle copies it ahead of the op."""
+    captured = isinstance(tensor, paddle.Tensor) and not isinstance(tensor, paddle.pir.Value)
+    if captured and name.endswith("_weight") and tensor.ndim == 3 and not tensor.is_contiguous():
+        warnings.warn(
+            f"Paddle will copy {name} each time that this graph runs, since it is a strided view. "
+            "Give the contiguous tensor under it, in an ExpertWeights with layout='nk'.",
+            stacklevel=2,
+        )
 
 
 def _convert_option(name: str, option_type: str, value: Any) -> Any:
