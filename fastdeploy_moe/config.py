@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 
 from .activations import Activation
 from .experts import ExpertWeights
-from .formats import BLOCK_FP8, SCALE, SUFFIXES, UNQUANTIZED, TensorSpec, WeightFormat
-from .formats import FP8_BLOCK as FP8_BLOCK
+from .formats import SCALE, SUFFIXES, UNQUANTIZED, TensorSpec, WeightFormat
 
 DTYPES = ("bfloat16", "float16", "float32")
-FP8 = BLOCK_FP8.quant_method
 _MOST_EXPERTS = 4096
 
 SHARED = "shared_"

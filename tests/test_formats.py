@@ -9,6 +9,7 @@ from support.problems import BF16, FP8, FP16, FP32
 
 from fastdeploy_moe import reference
 from fastdeploy_moe.formats import FORMATS, weight_format
+from fastdeploy_moe.reference.formats import CODECS
 from fastdeploy_moe.rounding import to_e4m3
 
 each_quantized = pytest.mark.parametrize("record", [f for f in FORMATS if f.rounding], ids=str)
@@ -72,6 +73,10 @@ def test_e4m3_rounding_on_and_beside_every_tie():
     values = np.concatenate([points, np.nextafter(points, 0), np.nextafter(points, 500)])
     values = np.concatenate([values, -values])
     assert_same_bits(to_e4m3(values), values.astype(FP8))
+
+
+def test_the_reference_knows_the_same_formats():
+    assert {record.quant_method for record in FORMATS if record.is_quantized} == CODECS.keys()
 
 
 def test_finding_a_record():

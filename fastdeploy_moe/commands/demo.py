@@ -11,7 +11,7 @@ import paddle
 
 from .._bindings import Tensor
 from .._bindings.library import kernel_path
-from ..config import FP8
+from ..formats import BLOCK_FP8
 from ..layer import FusedMoE
 from ..layer.weights import to_array, to_tensor
 from ..reference import row_errors
@@ -53,7 +53,9 @@ def run_demo(model: str | None, index: int, tokens: int, dtype: str) -> bool:
         parameters = {name: to_array(weight) for name, weight in layer.named_parameters()}
         expected = layer_output(layer.config, parameters, inputs, layer.quant_method)
         error = row_errors(output, expected).max()
-        limit = 0.05 if layer.quant_method == FP8 else 0.01  # a GPU may round activations to FP8
+        limit = (
+            0.05 if layer.quant_method == BLOCK_FP8.quant_method else 0.01
+        )  # a GPU may round activations to FP8
         print(f"error     {error:.3%} in the worst of {tokens} tokens (limit {limit:.0%})")
         print(f"time      {_seconds_a_call(layer, x) * 1e3:.3f} ms a call")
         same = np.array_equal(to_array(_exported_output(layer, x)), output)

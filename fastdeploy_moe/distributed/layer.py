@@ -191,7 +191,7 @@ class ShardedMoE(Layer):
             if getattr(local, name, None) is None:
                 setattr(local, name, PinnedWeight.holding(to_tensor(mark, local.gate_weight.place)))
         # As a sublayer, it would put its name into the keys of the state dict.
-        vars(self).update(local=local, share=shard, _ranks=ranks)
+        self.__dict__.update(local=local, share=shard, _ranks=ranks)
         self.share_members_with(local)
 
     def _identity(self) -> dict[str, Any]:

@@ -194,7 +194,7 @@ class FusedMoE(ParameterHolder):
         formats = LayerFormats(record, shared if shared.is_quantized else record)
         self.config.check_sizes(formats)
         self._check_parts()
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, weight in self._tensors().items():
             if name in MATRICES and not self._formats.of(name).is_quantized:
                 tensors |= to_tensors(record.quantize_stack(name, as_array(weight)), weight.place)

@@ -42,7 +42,7 @@ class ParameterHolder(Layer):
     ) -> None:
         """Leaves the parameters as they are. In a shard, `experts` is fewer than the config's."""
         config.check_sizes(formats)
-        vars(self).update(
+        self.__dict__.update(
             {name: getattr(config, name) for name in OPTIONS},
             **{name: None for name in (*PARAMETERS, "expert_map") if not hasattr(self, name)},
             _formats=formats,
@@ -187,8 +187,8 @@ class ParameterHolder(Layer):
         # A pickle of 0.1.0 lacks the later options, the group size and the dtype.
         config = LayerConfig(**{name: state[name] for name in OPTIONS if name in state})
         specs = specs_of(self.own_parameters())
-        methods = vars(self).pop("quant_method"), state["_shared_quant_method"]
-        del vars(self)["_has_shared_expert"]
+        methods = self.__dict__.pop("quant_method"), state["_shared_quant_method"]
+        del self.__dict__["_has_shared_expert"]
         formats = fitting.stored_formats(config, specs, *methods)
         dtype = fitting.stored_dtype(config, formats, specs) or DTYPES[0]
         self._configure(config, formats, dtype, specs["down_proj_weight"].shape[0])

@@ -109,7 +109,7 @@ def _saved_layer(folder: Path, dtype: str | None, target: Target) -> Source:
         return formats.of(name).quantize(name, cast(name, matrix)[0])
 
     def read(shard: Any) -> dict[str, Array]:
-        result = {}
+        result: dict[str, Array] = {}
         for name in filter(shard.holds, arrays) if shard else arrays:
             if name in MATRICES and formats.of(name) is not stored.of(name):
                 count = len(arrays[name])

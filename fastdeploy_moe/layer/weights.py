@@ -38,7 +38,7 @@ def as_array(tensor: Tensor) -> Array:
         "typestr": f"<u{size}",
     }
     memory = SimpleNamespace(__array_interface__=interface, owner=tensor)
-    return np.asarray(memory).view(spec_of(tensor).dtype)
+    return np.asarray(memory).view(np.dtype(spec_of(tensor).dtype))
 
 
 def to_tensor(array: Array, place: Any = None) -> Tensor:
@@ -70,7 +70,7 @@ class Weight(Parameter):
         if has_values(self):
             return self._restore(to_array(self), self.stop_gradient, self.place)
         lazy = type(self)(self.shape, self.dtype, trainable=self.trainable)
-        vars(lazy).update(copy.deepcopy(vars(self), memo))
+        lazy.__dict__.update(copy.deepcopy(vars(self), memo))
         return lazy
 
     def set_value(self, value: Any) -> None:
@@ -108,7 +108,7 @@ class _Zeros(paddle.nn.initializer.Initializer):
 
     def forward(self, weight: Any, block: Any = None) -> None:
         shape, dtype = spec_of(weight)
-        share_memory(to_tensor(aligned_empty(shape, dtype, np.zeros)), weight)
+        share_memory(to_tensor(aligned_empty(shape, np.dtype(dtype), np.zeros)), weight)
 
 
 def new_weight(name: str, spec: TensorSpec, dtype: str, is_quantized: bool) -> Any:

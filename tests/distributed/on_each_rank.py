@@ -110,7 +110,7 @@ def test_quantised_layers(mode, quant_method, group_size):
 
 
 @each_mode
-def test_a_share_can_be_quantised(mode):
+def test_a_shard_can_be_quantised(mode):
     layer = make_layer(768, shared_intermediate_size=768)
     options = {"quant_method": "weight_only_int4", "group_size": 64}
     assert_agree(
@@ -147,7 +147,7 @@ def test_a_nan_reaches_no_other_token(mode):
 
 
 @each_mode
-def test_each_rank_holds_its_share_and_the_first_layer_stays(mode):
+def test_each_rank_holds_its_shard_and_the_first_layer_stays(mode):
     layer = make_layer(512, shared_intermediate_size=0)
     x = tokens(mode)
     before = layer(x)
@@ -404,7 +404,7 @@ def write_checkpoint(folder, kind):
 
 @each_mode
 @pytest.mark.parametrize("kind", ["deepseek_v3", "fp8", "fp8 but for the shared expert", "gpt_oss"])
-def test_from_pretrained_reads_only_a_share(mode, kind, tmp_path):
+def test_from_pretrained_reads_only_a_shard(mode, kind, tmp_path):
     write_checkpoint(tmp_path, kind)
     whole = FusedMoE.from_pretrained(tmp_path, 0)
     placement = None if mode == "tensor" else [e % RANKS for e in range(EXPERTS)]
