@@ -161,7 +161,8 @@ class Layer(paddle.nn.Layer):
         if frame and frame.f_code is _SET_STATE_DICT:
             state = frame.f_locals["state_dict"]
             if frame.f_locals["use_structured_name"]:
-                keys = {key.removeprefix(prefix): key for key in state if key.startswith(prefix)}
+                ours = (key for key in map(str, state) if key.startswith(prefix))
+                keys = {key.removeprefix(prefix): key for key in ours}
             else:
                 keys = {name: value.name for name, value in self.own_parameters().items()}
             self.before_load({name: state[key] for name, key in keys.items() if key in state})

@@ -110,17 +110,30 @@ class Checkpoint:
 
     def _header(self, file: str) -> _Header:
         if file not in self._headers:
-            path = self.path(file)
-            # The library validates the file, but cannot give FP8 to NumPy. So we map it ourselves.
-            try:
-                safetensors.safe_open(path, "numpy")
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"{path} is cut off or is not safetensors: {error}") from error
-            with path.open("rb") as stream:
-                entries = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-                metadata = entries.pop("__metadata__", None) or {}
-                self._headers[file] = _Header(path, stream.tell(), entries, metadata)
+            self._headers[file] = _read_header(self.path(file))
         return self._headers[file]
+
+
+def map_tensors(path: Path) -> dict[str, Array]:
+    """All of a safetensors file, as read-only maps."""
+    _, data_start, entries, _ = _read_header(path)
+    data = np.memmap(path, np.uint8, "r", data_start)
+    return {
+        name: data[slice(*e["data_offsets"])].view(_DTYPES[e["dtype"]]).reshape(e["shape"])
+        for name, e in entries.items()
+    }
+
+
+def _read_header(path: Path) -> _Header:
+    # The library validates the file, but cannot give FP8 to NumPy. So we map it ourselves.
+    try:
+        safetensors.safe_open(path, "numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is cut off or is not safetensors: {error}") from error
+    with path.open("rb") as stream:
+        entries = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        metadata = entries.pop("__metadata__", None) or {}
+        return _Header(path, stream.tell(), entries, metadata)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -91,7 +91,7 @@ class FusedMoE(ParameterHolder):
             batch_invariant=batch_invariant,
         )
         routed = weight_format(quant_method, group_size)
-        same = shared_quant_method in (None, *routed.names)
+        same = shared_quant_method in (None, *routed.names) or not shared_intermediate_size
         formats = LayerFormats(routed, routed if same else weight_format(str(shared_quant_method)))
         self._start(config, formats, dtype_name(dtype))
         specs = config.parameter_specs(formats)
@@ -190,6 +190,8 @@ class FusedMoE(ParameterHolder):
         if self._formats.routed.is_quantized:
             raise ValueError(f"this layer is already quantised, with {self._formats.routed}")
         record = weight_format(quant_method, group_size)
+        if record.rounding is None:
+            raise ValueError(f"weights cannot be quantised to {record}")
         shared = self._formats.shared
         formats = LayerFormats(record, shared if shared.is_quantized else record)
         self.config.check_sizes(formats)

@@ -10,13 +10,13 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from .._arrays import Array
 from ..activations import Activation
+from ..checkpoints.files import map_tensors
 from ..config import LayerConfig, LayerFormats, dtype_name
 from ..formats import weight_format
 
@@ -26,14 +26,6 @@ _ACTIVATIONS = ("activation", "shared_activation")
 _WEIGHTS = "fused_moe-{}.safetensors"
 _DRAFTS = ".fused_moe.tmp"
 _TOKEN_BYTES = 6
-_DTYPES = {
-    "F32": "float32",
-    "F16": "float16",
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "I8": "int8",
-    "U8": "uint8",
-}
 
 
 def save(
@@ -116,27 +108,10 @@ def load(folder: Path) -> tuple[LayerConfig, LayerFormats, str, dict[str, Array]
             raise ValueError(f"{path} has no entry {error}") from None
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path} cannot be read: {error}") from None
-        arrays = _map(weights)
+        arrays = map_tensors(weights)
     if strays := names ^ arrays.keys():
         raise ValueError(f"only one of {path} and {weights.name} has the tensor {min(strays)}")
     return config, formats, dtype, arrays
-
-
-def _map(path: Path) -> dict[str, Array]:
-    try:
-        safetensors.safe_open(path, "numpy")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is cut off or is not safetensors: {error}") from error
-    with path.open("rb") as stream:
-        entries: dict[str, Any] = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        entries.pop("__metadata__", None)
-        data = np.memmap(path, np.uint8, "r", stream.tell())
-    return {
-        name: data[slice(*entry["data_offsets"])]
-        .view(_DTYPES[entry["dtype"]])
-        .reshape(entry["shape"])
-        for name, entry in entries.items()
-    }
 
 
 @contextmanager

@@ -113,12 +113,12 @@ class _Zeros(paddle.nn.initializer.Initializer):
 
 def new_weight(name: str, spec: TensorSpec, dtype: str, is_quantized: bool) -> Any:
     """With its first values, or under `LazyGuard` with the means to make them."""
-    weight = Weight(list(spec.shape), spec.dtype or dtype)
-    weight.trainable = paddle.is_floating_point(weight)
     # The router starts with no preference among experts, and a matrix keeps its input's variance.
     if is_quantized or name == "gate_bias":
+        weight = Weight(list(spec.shape), spec.dtype or dtype)
+        weight.trainable = paddle.is_floating_point(weight)
         _Zeros()(weight)
-    else:
-        bound = (3 / spec.shape[-2]) ** 0.5 if name.endswith("weight") else 0.01
-        paddle.nn.initializer.Uniform(-bound, bound)(weight)
-    return weight
+        return weight
+    bound = (3 / spec.shape[-2]) ** 0.5 if name.endswith("weight") else 0.01
+    uniform = paddle.nn.initializer.Uniform(-bound, bound)
+    return paddle.create_parameter(spec.shape, spec.dtype or dtype, default_initializer=uniform)

@@ -108,6 +108,7 @@ def test_saving_copying_and_casting(method, tmp_path):
 @pytest.mark.parametrize(
     ("options", "method", "group_size", "words"),
     [
+        ({}, "none", -1, "cannot be quantised to quant_method='none'$"),
         ({}, "w4a8", -1, "quant_method.*w4a8"),
         ({}, "weight_only_int4", 32, "group_size.*32"),
         ({}, "block_wise_fp8", 64, "group_size.*64"),
