@@ -77,6 +77,9 @@ class Block:
             "shared_activation": shared.activation if differs else None,
             "shared_intermediate_size": shared.width,
         }
+        if options.get("shared_expert_gate") and not shared.width:
+            options["shared_expert_gate"] = False
+            tensors.claim(n for n in family.vectors.get("shared_gate_weight", ()) if n in tensors)
         self.config = LayerConfig(**options)
         self.formats = LayerFormats(routed.format, shared.format)
 

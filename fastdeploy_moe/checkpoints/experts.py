@@ -72,7 +72,8 @@ class StoredExperts:
         self.width = width
         self.format = UNQUANTIZED
         self.activation = activation
-        if not width:
+        if not width:  # transformers saves a shared expert of width 0 as empty matrices
+            tensors.claim(n for n in self.mlp.names if n in tensors and not tensors[n].size)
             return
 
         if len(whole) > 1:

@@ -139,6 +139,7 @@ def _kimi(family: Family) -> Family:
 
 _DEEPSEEK_V3 = _deepseek(2.5, 8, 4)
 _GLM4 = replace(_deepseek(1.0), router=(OutIn("gate.weight"),))
+_SARVAM = replace(_deepseek(2.5), vectors=_bias("gate.expert_bias"))
 _MINIMAX_M2 = replace(
     _MIXTRAL.but(scoring="sigmoid", use_correction_bias=True),
     assumes=_SIGMOID,
@@ -394,6 +395,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "olmoe": _OLMOE,
     "openai_privacy_filter": replace(_GPT_OSS, experts=EXPERTS),
+    "param2moe": _SARVAM,
     "qwen2_moe": _qwen2(o.renormalize(False)),
     "qwen3_5_moe": _qwen2(True),
     "qwen3_moe": _qwen3(o.renormalize(False)),
@@ -405,6 +407,8 @@ FAMILIES: dict[str, Family] = {
     "qwen3_vl_moe": _qwen3(True),
     "qwen4_exp": _qwen2(o.renormalize(True)),
     "qwen4_moe": _qwen2(o.renormalize(True)),
+    "sarvam_mla": _SARVAM,
+    "sarvam_moe": _SARVAM,
     "solar_open": _deepseek(1.0),
     "step3p5": _STEP3,
     "step3p7": _STEP3,

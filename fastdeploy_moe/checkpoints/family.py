@@ -80,6 +80,7 @@ ROOTS = (
     # Without a head:
     "layers.",
     "language_model.layers.",
+    "language_model.blocks.",
 )
 
 

@@ -71,10 +71,10 @@ class Checkpoint:
         entry = entries[name]
         if entry["dtype"] not in _DTYPES:
             raise ValueError(f"{name} has the dtype {entry['dtype']}, which is not supported")
-        offset = data_start + entry["data_offsets"][0]
-        return np.memmap(
-            path, np.dtype(_DTYPES[entry["dtype"]]), "r", offset, tuple(entry["shape"])
-        )
+        dtype, shape = np.dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"])
+        if 0 in shape:  # which cannot be mapped
+            return np.empty(shape, dtype)
+        return np.memmap(path, dtype, "r", data_start + entry["data_offsets"][0], shape)
 
     def is_in_paddle_order(self, name: str) -> bool:
         """Whether PaddleFormers saved this tensor with save_to_hf=False."""

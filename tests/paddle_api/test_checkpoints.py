@@ -59,6 +59,15 @@ def test_without_its_entry_the_shared_expert_is_as_stored(family, changes, absen
     assert_loads_like(model, tmp_path, "float32", 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize(
+    ("family", "entry"),
+    [("glm4_moe", "n_shared_experts"), ("qwen2_moe", "shared_expert_intermediate_size")],
+)
+def test_a_shared_expert_of_width_zero(family, entry, tmp_path):
+    assert_loads_like(save_model(tmp_path, family, **{entry: 0}), tmp_path, "float32", 1e-5)
+
+
 @pytest.mark.parametrize("old_shards", ["kept", "deleted"])
 def test_a_folder_that_was_saved_to_again(deepseek, deepseek_model, old_shards, tmp_path):
     old = tmp_path / "old"

@@ -15,6 +15,7 @@ from fastdeploy_moe import FusedMoE, checkpoints
 from fastdeploy_moe.checkpoints import FAMILIES, REFUSED, Family, Key, Mlp, register_family
 
 LOADED = [name for name in MODEL_TYPES if name not in REFUSED]
+BORROWERS = ["param2moe", "sarvam_mla", "sarvam_moe"]  # which run on another type's code
 TOLERANCE = 1e-4
 # Large enough for limits of 7 and 10 to bite.
 X = np.random.default_rng(0).normal(size=(1, 24, HIDDEN)).astype("float32")
@@ -118,7 +119,7 @@ def assert_each_entry_is_used_or_refused(model_type, block, folder):
     assert tried
 
 
-@pytest.mark.parametrize("model_type", LOADED)
+@pytest.mark.parametrize("model_type", LOADED + BORROWERS)
 def test_each_family_matches_transformers(model_type, tmp_path):
     model = varied_model(model_type)
     block = ModelBlock(model)
@@ -128,7 +129,7 @@ def test_each_family_matches_transformers(model_type, tmp_path):
     assert_each_entry_is_used_or_refused(model_type, block, tmp_path)
 
 
-@pytest.mark.parametrize("model_type", LOADED)
+@pytest.mark.parametrize("model_type", LOADED + BORROWERS)
 def test_absent_groups_are_transformers_defaults(model_type):
     defaults = type(tiny_config(model_type).get_text_config())
     options = FAMILIES[model_type].options
@@ -153,10 +154,10 @@ def test_the_manual_lists_these_types():
         rows = re.findall(r"^\| (`.*?) \| (.*?) \|$", text, re.M)
         return {name: rest for names, rest in rows for name in re.findall("`(.*?)`", names)}
 
-    assert sorted(first_columns(loaded).keys() - {"model_type"}) == LOADED
+    assert sorted(first_columns(loaded).keys() - {"model_type"}) == sorted(LOADED + BORROWERS)
     assert first_columns(refused) == REFUSED | {"model_type": "why"}
     assert f"{len(LOADED)} of the {len(MODEL_TYPES)}" in loaded
-    assert FAMILIES.keys() - LOADED == {"kimi_k2", "step3p5"}
+    assert FAMILIES.keys() - LOADED == {*BORROWERS, "kimi_k2", "step3p5"}
 
 
 @pytest.mark.parametrize(
@@ -167,6 +168,7 @@ def test_the_manual_lists_these_types():
         ("dbrx", "transformer"),
         ("nemotron_h", "model"),
         ("qwen3_vl_moe", "model"),
+        ("kimi_k25", "model"),
         ("qwen3_5_moe", "model.language_model"),
         ("step3p7", "model.language_model"),
         ("qwen3_omni_moe", "thinker"),
