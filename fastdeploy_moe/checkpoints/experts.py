@@ -83,14 +83,9 @@ class StoredExperts:
             self.activation = Activation(
                 activation.name, layout=layout, **dict(activation.parameters)
             )
-        formats = set()
-        for name in {n.format(expert=e): None for e in range(count or 1) for n in self.mlp.names}:
-            reader = self._reader(name)
-            tensors.claim(component.name(name) for component in reader.components)
-            formats.add(reader.format)
-        # One stack has one format. Where a quantiser left some matrices out, the rest are decoded.
-        if len(formats) == 1:
-            self.format = formats.pop()
+        elif len(self.mlp.up_gate) == 2:
+            raise ValueError(f"{activation.name} has no gate, but the experts have two matrices")
+        self.format = self._claim_matrices()
 
     def up_gate_outputs(self, width: range) -> list[range]:
         """Where one matrix that has both the gate and up has these features."""
@@ -115,6 +110,16 @@ class StoredExperts:
             self._check_cuts(pieces)
             arrays |= self._read_stacks(name, pieces, dtype, experts, convert)
         return arrays
+
+    def _claim_matrices(self) -> WeightFormat:
+        formats = set()
+        for expert in range(self._count or 1):
+            for name in (template.format(expert=expert) for template in self.mlp.names):
+                reader = self._reader(name)
+                self._tensors.claim(component.name(name) for component in reader.components)
+                formats.add(reader.format)
+        # One stack has one format. Where a quantiser left some matrices out, the rest are decoded.
+        return formats.pop() if len(formats) == 1 else UNQUANTIZED
 
     def _reader(self, name: str) -> Reader:
         for reader in self._readers:

@@ -35,6 +35,14 @@ class Mlp:
     down: str
     interleaved: bool = False
 
+    def __post_init__(self) -> None:
+        counts = (1,) if self.interleaved else (1, 2)
+        if not isinstance(self.up_gate, tuple) or len(self.up_gate) not in counts:
+            raise ValueError(
+                f"up_gate must be a tuple of {' or '.join(map(str, counts))} names, "
+                f"but is {self.up_gate!r}"
+            )
+
     @property
     def names(self) -> tuple[str, ...]:
         return (*self.up_gate, self.down)

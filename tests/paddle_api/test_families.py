@@ -251,3 +251,8 @@ def test_a_family_of_ones_own(tmp_path, monkeypatch):
     assert_loads_like(ModelBlock(model), tmp_path)
     with pytest.raises(ValueError, match="topk"):
         family.but(topk=2)
+    with pytest.raises(ValueError, match="up_gate must be a tuple"):
+        Mlp(gate, down)
+    register_family("mine", family.but(activation="relu2"))
+    with pytest.raises(ValueError, match="relu2 has no gate"):
+        FusedMoE.from_pretrained(tmp_path, 1)

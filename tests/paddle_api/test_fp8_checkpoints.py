@@ -1,6 +1,7 @@
 """Block FP8 checkpoints, against transformers on their dequantised weights."""
 
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support.layers import array, tokens
 from support.tiny_models import tiny_model
 
 from fastdeploy_moe import FusedMoE
+from fastdeploy_moe.checkpoints import Block
 
 FP8, HIDDEN = "float8_e4m3fn", 192
 EXPERT = "model.layers.1.mlp.experts.3.down_proj.weight"
@@ -67,6 +69,16 @@ def assert_loads_like(block, folder, quant_method):
 )
 def test_any_matrices_may_be_left_unquantised(quantized, quant_method, tmp_path):
     assert_loads_like(save_fp8_model(tmp_path, quantized), tmp_path, quant_method)
+
+
+def test_a_shard_of_decoded_experts_may_cut_through_blocks(tmp_path):
+    save_fp8_model(tmp_path, r"\.experts\.[^0]")
+    block = Block(tmp_path, 1)
+    shard = SimpleNamespace(experts=[0, 3], width=range(100, 200), shared_width=range(0))
+    whole, part = block.read("float32"), block.read("float32", shard)
+    up_gate = whole["up_gate_proj_weight"][[0, 3]][..., np.r_[100:200, 356:456]]
+    assert np.array_equal(part["up_gate_proj_weight"], up_gate)
+    assert np.array_equal(part["down_proj_weight"], whole["down_proj_weight"][[0, 3], 100:200])
 
 
 @pytest.mark.parametrize("width", [256, 192])
