@@ -26,6 +26,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: needs gigabytes of memory; runs with --large")
+    config.addinivalue_line("markers", "cpu_only: a test of the Paddle API that no GPU repeats")
     config.addinivalue_line("markers", "backends(*names): applies to these back ends only")
 
 

@@ -15,6 +15,7 @@ from importlib.machinery import PathFinder
 from typing import Any, TypeVar
 
 from . import dlpack as _dlpack
+from . import library
 from .after_import import AfterImport
 
 Tensor = Any
@@ -34,7 +35,7 @@ def run(name: str, *arguments: Any) -> Any:
 def untranslated(function: Function) -> Function:
     """For keyword-only arguments: Paddle 3.0's to_static loses their defaults in translation."""
     _untranslated.append(function)
-    if _paddle_types:
+    if paddle_binding.cache_info().currsize:
         sys.modules["paddle"].jit.not_to_static(function)
     return function
 
@@ -46,6 +47,7 @@ def paddle_binding() -> Any:
         importlib.import_module("paddle")
     except Exception as error:
         raise ImportError(f"this needs PaddlePaddle, which fails to import: {error}") from error
+    library.expect_paddle_built_for()  # first, since another release may lack what the rest imports
     binding = importlib.import_module(f"{__name__}.paddle")
     binding.call_on_graph_values(run)
     return binding
@@ -70,8 +72,8 @@ def offer_paddle_class(package: str, module: str, name: str) -> Callable[[str], 
 def last_kernel_choice() -> str:
     """Which kernels the calling thread's last op ran, and why. Empty before its first."""
     answers = [(0, "")]
-    if binding := sys.modules.get(f"{__name__}.paddle"):
-        answers.append(binding.library.last_choice())
+    if f"{__name__}.paddle" in sys.modules:
+        answers.append(library.last_choice())
     if kernels := sys.modules.get("fastdeploy_moe._dlpack_ops"):
         answers.append((kernels.last_op_time(), kernels.last_choice()))
     return max(answers)[1]
@@ -81,10 +83,10 @@ def _attach_to_paddle() -> None:
     global _paddle_types
     try:
         paddle = sys.modules["paddle"]
-        _paddle_types = (paddle.Tensor, paddle.pir.Value)
+        _paddle_types = (paddle.Tensor,)  # so that a call raises the cause, if the rest fails
+        _paddle_types = paddle_binding().TENSOR_TYPES
         for function in _untranslated:
             paddle.jit.not_to_static(function)
-        paddle_binding()
     except Exception as error:  # which must not stop a program that gives us no Paddle tensors
         warnings.warn(f"fastdeploy_moe cannot serve this Paddle: {error}", stacklevel=2)
 

@@ -25,23 +25,29 @@ def _describe(release: dict[str, str]) -> str:
     return f"Paddle {release['full_version']} ({device}, commit {release['commit'][:7]})"
 
 
-def load() -> list[str]:
-    """Registers the ops with Paddle and returns their names."""
-    import paddle.utils.cpp_extension  # here, since library_path() needs no Paddle
+def expect_paddle_built_for() -> None:
+    import paddle  # here, since library_path() needs none
 
     library = library_path()
     record = library.with_name("built_for.json")
     if not (record.exists() and library.exists()):
         raise ImportError(f"fastdeploy_moe in {library.parent} has no built ops. {_REBUILD}")
     built_for = json.loads(record.read_bytes())
-    running = {key: getattr(paddle.version, key) for key in built_for}
+    running = {key: getattr(getattr(paddle, "version", None), key, "?") for key in built_for}
     # Paddle's C++ interface changes between releases, and a mismatch can crash the process.
     if running != built_for:
         raise ImportError(
             f"fastdeploy_moe was built for {_describe(built_for)}, "
             f"but {_describe(running)} is installed. {_REBUILD}"
         )
-    return list(paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(library)))
+
+
+def load() -> list[str]:
+    """Registers the ops with Paddle and returns their names."""
+    expect_paddle_built_for()
+    from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
+
+    return list(load_op_meta_info_and_register_op(str(library_path())))
 
 
 @functools.cache

@@ -16,6 +16,9 @@ from paddle.base.framework import EagerParamBase
 # Guards each name that eager calls can do without.
 _if_present = contextlib.suppress(AttributeError, ImportError)
 
+with _if_present:
+    from paddle.jit.sot.psdb import in_sot as in_sot
+
 _FAILED_PROGRAMS: list[Any] = []
 
 
@@ -30,6 +33,10 @@ def amp_is_on() -> bool:
 
 def in_to_static_mode() -> bool:
     return bool(paddle.base.dygraph.base.in_to_static_mode())
+
+
+def is_capturing_cuda_graph() -> bool:
+    return bool(paddle.base.core.is_cuda_graph_capturing())
 
 
 def add_to_sot_api(function: Callable[..., Any]) -> None:

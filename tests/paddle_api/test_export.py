@@ -63,6 +63,23 @@ def test_to_static_on_the_function_itself(op, full_graph):
     assert_same_bits(*outputs)
 
 
+@MODES
+def test_records_made_inside_and_outside_a_trace(full_graph):
+    given = PADDLE.tensors(Problem(activation="swiglu_limit").arguments("moe_block"))
+    x, gate, outside = given["x"], given["gate_weight"], given["experts"]
+
+    def both(x, limit):
+        activation = fastdeploy_moe.Activation("swiglu_limit", limit=limit)
+        matrices = outside.up_gate_proj_weight, outside.down_proj_weight
+        inside = fastdeploy_moe.ExpertWeights(*matrices, activation=activation)
+        return [fastdeploy_moe.moe_block(x, gate, e, top_k=2) for e in (inside, outside)]
+
+    static = paddle.jit.to_static(both, full_graph=full_graph)
+    for limit in (0.5, 2.0):
+        with strict_mode_guard(True):
+            assert_same_bits(PADDLE.arrays(static(x, limit)), PADDLE.arrays(both(x, limit)))
+
+
 def split(arguments):
     arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
     return arrays, {name: value for name, value in arguments.items() if name not in arrays}
@@ -138,14 +155,16 @@ def test_backward_through_a_graph_raises(op):
 PREDICT = """
 def predict(name, x, new_ir=False):
     config = paddle.inference.Config(f"{name}.json", f"{name}.pdiparams")
-    config.disable_gpu()
+    if paddle.get_device() != "cpu":
+        config.enable_use_gpu(100, 0)
     if new_ir:
         config.enable_new_ir()
     return paddle.inference.create_predictor(config).run([x])[0]
 """
 DEPLOYMENT = f"""
-import pickle, numpy as np, paddle, fastdeploy_moe
-paddle.set_device("cpu")
+import fastdeploy_moe  # before Paddle, which must still get the ops
+import pickle, sys, numpy as np, paddle
+paddle.set_device(sys.argv[1])
 {PREDICT}
 results = []
 for name, inputs in pickle.load(open("jobs", "rb")).items():
@@ -156,7 +175,7 @@ pickle.dump(results, open("results", "wb"))
 """
 
 
-def test_deployment_in_a_new_process(tmp_path):
+def test_deployment_in_a_new_process(tmp_path, paddle_device):
     full = make_layer(**EVERY_OPTION)
     layers = {
         "rows": (make_layer(), []),
@@ -174,7 +193,7 @@ def test_deployment_in_a_new_process(tmp_path):
         calls += [(layer, x) for x in inputs]
     (tmp_path / "jobs").write_bytes(pickle.dumps(jobs))
 
-    process = run_python("-c", DEPLOYMENT, cwd=tmp_path)
+    process = run_python("-c", DEPLOYMENT, paddle_device, cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     results = pickle.loads((tmp_path / "results").read_bytes())
     for (layer, x), outputs in zip(calls, results, strict=True):
@@ -186,18 +205,19 @@ def test_a_predictor_given_a_strided_input(tmp_path):
     layer, x, path = make_layer(), tokens(3, 256)[:, ::2], str(tmp_path / "moe")
     paddle.jit.save(layer, path, input_spec=[InputSpec([-1, 128], "bfloat16")])
     config = paddle.inference.Config(f"{path}.json", f"{path}.pdiparams")
-    config.disable_gpu()
+    if PADDLE.on_gpu:
+        config.enable_use_gpu(100, 0)
     assert_layer_is_right(layer, x, paddle.inference.create_predictor(config).run([x])[0])
 
 
-def test_a_predictor_needs_only_the_library(tmp_path):
+def test_a_predictor_needs_only_the_library(tmp_path, paddle_device):
     """As in a C++ program: the library is opened, and the Python package is never imported."""
     layer, x = make_layer(), tokens(3, 128)
     paddle.jit.save(layer, str(tmp_path / "moe"), input_spec=[InputSpec([-1, 128], "bfloat16")])
     np.save(tmp_path / "x.npy", x.numpy())
     program = f"""
 import ctypes, sys, numpy as np, paddle
-paddle.set_device("cpu")
+paddle.set_device("{paddle_device}")
 ctypes.CDLL(sys.argv[1])
 {PREDICT}
 np.save("y.npy", predict("moe", paddle.to_tensor(np.load("x.npy")), new_ir=True).numpy())

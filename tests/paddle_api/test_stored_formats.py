@@ -3,6 +3,8 @@
 import paddle
 from support.layers import EVERY_OPTION, make_layer, parameters_of
 
+from fastdeploy_moe._bindings.paddle import _OPS
+
 GRAPH_OPS = """
 moe_router_logits x gate_weight gate_bias? -> logits
 moe_route gating_output correction_bias? top_k:int scoring:str n_group:int topk_group:int
@@ -25,7 +27,39 @@ moe_experts x topk_idx topk_weight up_gate_proj_weight down_proj_weight up_gate_
     quant_method:str activation:str -> output
 moe_align_block_size topk_ids num_experts:int block_size:int -> sorted_ids expert_ids
     num_tokens_post_pad
-"""
+moe_route_v2 gating_output correction_bias? {routing} -> topk_idx topk_weight
+moe_expert_ffn_v2 permute_input tokens_expert_prefix_sum {weights} {settings}
+    used_in_ep_low_latency:bool estimate_total_token_nums:int -> ffn_out
+moe_shared_expert_v2 x {weights} {settings} -> output
+moe_experts_v2 x topk_idx topk_weight expert_map? shared_output? {weights} {settings}
+    batch_invariant:bool -> output
+moe_block x gate_weight gate_bias? correction_bias? expert_map? shared_gate_weight? {weights}
+    shared_up_gate_proj_weight? shared_down_proj_weight? shared_up_gate_proj_bias?
+    shared_down_proj_bias? shared_up_gate_proj_scale? shared_down_proj_scale?
+    shared_up_gate_proj_zero_point? shared_down_proj_zero_point? shared_up_gate_proj_global_scale?
+    shared_down_proj_global_scale? {routing} {settings} shared_quant_method:str
+    shared_activation:str shared_options:str batch_invariant:bool -> output
+fused_expert_moe input gate_weight up_gate_proj_weight down_proj_weight up_gate_proj_bias?
+    up_gate_proj_scale? down_proj_bias? down_proj_scale? quant_method:str moe_topk:int
+    norm_topk_prob:bool group_moe:bool -> output
+incubate_fused_moe x gate_weight ffn1_weight ffn2_weight ffn1_bias? ffn1_scale? ffn2_bias?
+    ffn2_scale? quant_method:str moe_topk:int norm_topk_prob:bool group_moe:bool -> topk_idx
+    topk_weight output
+incubate_moe_dispatch x gating_output moe_topk:int group_moe:bool topk_only_mode:bool ->
+    permute_input tokens_expert_prefix_sum permute_indices_per_token topk_weight topk_idx
+    expert_idx_per_token
+incubate_moe_ffn permute_input token_nums_per_expert ffn1_weight ffn2_weight ffn1_bias? ffn1_scale?
+    ffn2_scale? quant_method:str -> ffn_out
+incubate_moe_reduce ffn_out expert_scales_float permute_indices_per_token top_k_indices ffn2_bias?
+    norm_topk_prob:bool routed_scaling_factor:float -> output
+""".format(
+    routing="top_k:int scoring:str n_group:int topk_group:int renormalize:bool "
+    "routed_scaling_factor:float group_moe:bool routing_options:str",
+    weights="up_gate_proj_weight down_proj_weight up_gate_proj_bias? down_proj_bias? "
+    "up_gate_proj_scale? down_proj_scale? up_gate_proj_zero_point? down_proj_zero_point? "
+    "up_gate_proj_global_scale? down_proj_global_scale?",
+    settings="quant_method:str activation:str options:str",
+)
 
 # H = 256, I = 64, E = 8, and a shared width of 128.
 STATE = {
@@ -59,7 +93,10 @@ def test_the_ops_in_exported_graphs():
         schema.BOOLEAN: "bool",
         schema.FLOAT: "float",
     }
-    for line in GRAPH_OPS.strip().replace("\n    ", " ").splitlines():
+    lines = GRAPH_OPS.strip().replace("\n    ", " ").splitlines()
+    # No graph holds `link`, which only eager calls use.
+    assert {line.split()[0] for line in lines} == _OPS.keys() - {"link"}
+    for line in lines:
         name, *expected = line.split()
         op = paddle.base.framework.OpProtoHolder.instance().get_op_proto(f"fastdeploy_moe_{name}")
         options = [a for a in op.attrs if not a.name.startswith(("op_", "with_quant"))]

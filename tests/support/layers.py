@@ -10,10 +10,10 @@ import pytest
 
 import fastdeploy_moe
 from fastdeploy_moe.reference.layer import layer_output
-from support.backends import BACKENDS
+from support.backends import PaddleBackend
 from support.checks import assert_rows_close
 
-PADDLE = BACKENDS["paddle-cpu"]
+PADDLE = PaddleBackend(on_gpu=False)  # tests/paddle_api/conftest.py moves it to each device
 tensor, array = PADDLE.from_numpy, PADDLE.to_numpy
 
 EVERY_OPTION = {

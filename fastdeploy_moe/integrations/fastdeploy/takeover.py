@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import paddle
-from paddle.jit.sot.psdb import in_sot
 
 from ..._bindings import Tensor
+from ..._bindings.paddle_private import in_sot, is_capturing_cuda_graph
 from . import isolation, log
 from .call import Call, Replacement
 from .proof import Proof, extend
@@ -87,7 +87,7 @@ class _Case:
         return len(now) != len(then) or not all(map(operator.is_, now, then))
 
     def _try_to_prove(self, call: Call) -> Replacement | None:
-        if paddle.base.core.is_cuda_graph_capturing():
+        if is_capturing_cuda_graph():
             self._log_left(call, Unproved("a graph was captured before any call to prove it on"))
             return None
         if self.waits & (self.waits - 1):  # After a proof that showed nothing, pauses double.
