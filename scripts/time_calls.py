@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import os
 import tempfile
 import time
 import timeit
@@ -20,6 +21,8 @@ import paddle
 from bench.functions import every_function
 
 import fastdeploy_moe as moe
+
+THREADS = len(os.sched_getaffinity(0))
 
 
 def microseconds(function: Callable[..., Any], *arguments: Any) -> str:
@@ -45,8 +48,10 @@ def time_exported(function: Callable[..., Any], inputs: list[Any]) -> list[str]:
         parameters = Path(f"{path}.pdiparams")
         config = paddle.inference.Config(f"{path}.json", str(parameters) * parameters.exists())
         config.disable_glog_info()
+        config.set_cpu_math_library_num_threads(THREADS)
         predictor = paddle.inference.create_predictor(config)
         loaded = paddle.jit.load(path)
+        paddle.base.core.set_num_threads(THREADS)  # which each predictor leaves at 1
         return [microseconds(loaded, *inputs), microseconds(predictor.run, inputs)]
 
 

@@ -38,7 +38,7 @@ def test_no_import_cycle():
 
 
 def test_paddles_private_modules_are_named_in_one_file():
-    private = re.compile(r"\bpaddle\.(_|base\b|framework\b|jit\.(sot|dy2static)\b)")
+    private = re.compile(r"\bpaddle\.(_[^_]|base\b|framework\b|jit\.(sot|dy2static)\b)")
     users = [path.name for path in MODULES.values() if private.search(path.read_text("utf-8"))]
     assert users == ["paddle_private.py"]
 

@@ -47,6 +47,7 @@ def checked_calls(monkeypatch):
                 calls.append(name)
             return output
 
+        checked.__signature__ = inspect.signature(function)  # where to_static looks for it
         monkeypatch.setattr(owner, name, checked)
 
     def assert_op(op, output, *arguments, **keywords):
@@ -57,6 +58,12 @@ def checked_calls(monkeypatch):
         if topk_idx is None:  # Otherwise the example compares a replay with the call itself.
             assert_layer_is_right(layer, x, output)
 
+    def assert_incubate(output, x, logits, *weights, moe_topk):
+        routing = reference.moe_route(array(logits), moe_topk, renormalize=True)
+        expected = reference.moe_experts(array(x), *routing, *map(array, weights))
+        assert_rows_close(array(output), expected)
+
+    check(fastdeploy_moe.incubate, "fused_moe", assert_incubate)
     for op in (*MATRIX_OPS, "moe_block", "moe_expert_reduce"):
         check(fastdeploy_moe, op, functools.partial(assert_op, op))
     check(fastdeploy_moe.FusedMoE, "forward", assert_layer)
