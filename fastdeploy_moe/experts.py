@@ -24,6 +24,10 @@ class ExpertWeights:
     down_proj_bias: Tensor | None = None
     up_gate_proj_scale: Tensor | None = None
     down_proj_scale: Tensor | None = None
+    up_gate_proj_zero_point: Tensor | None = None
+    down_proj_zero_point: Tensor | None = None
+    up_gate_proj_global_scale: Tensor | None = None
+    down_proj_global_scale: Tensor | None = None
     quant_method: str = "none"
     activation: Activation | str = "swiglu"
     layout: str | None = None
@@ -51,10 +55,10 @@ def op_tensors(e: ExpertWeights) -> tuple[Tensor | None, ...]:
         e.down_proj_bias,
         e.up_gate_proj_scale,
         e.down_proj_scale,
-        None,
-        None,
-        None,
-        None,
+        e.up_gate_proj_zero_point,
+        e.down_proj_zero_point,
+        e.up_gate_proj_global_scale,
+        e.down_proj_global_scale,
     )
 
 

@@ -49,9 +49,12 @@ struct Settings {
   }
 
   int input_axis() const { return layout == WeightLayout::kKN ? 1 : 2; }
-  int64_t inputs_of(const Tensor& weight) const { return weight.shape[input_axis()]; }
+  int64_t stored_inputs_of(const Tensor& weight) const { return weight.shape[input_axis()]; }
+  int64_t stored_inputs(int64_t inputs) const {
+    return info.interleaved && inputs != kUnknown ? round_up(inputs, kInterleavedRun) : inputs;
+  }
   int64_t outputs_of(const Tensor& weight) const {
-    return product(weight.shape[3 - input_axis()], info.columns_per_row);
+    return product(weight.shape[3 - input_axis()], info.columns_per_row());
   }
 };
 
@@ -72,22 +75,36 @@ int64_t blocks_of(int64_t size, int64_t block) {
   return size == kUnknown ? kUnknown : ceil_div(size, block);
 }
 
-// With a single group of 128, groups of 128 and one scale per channel are the same thing.
-int64_t group_size_of(const Tensor& scale, int64_t inputs) {
+// The least that gives so many groups. A single group is the same as one scale a column.
+int64_t group_size_of(const Tensor& scale, const FormatInfo& info, int64_t inputs) {
+  if (info.scales == ScaleLayout::kFixedGroups) return info.least_group;
+  if (info.scales != ScaleLayout::kGroups) return 0;
   if (scale.shape.rank() != 3 || scale.shape[1] == 1) return inputs;
-  return agree(scale.shape[1], blocks_of(inputs, 64)) ? 64 : 128;
+  int size = info.least_group;
+  while (size < 128 && !agree(scale.shape[1], blocks_of(inputs, size))) size *= 2;
+  return size;
+}
+
+bool holds_column_scales(const OptionalTensor& scale, const FormatInfo& info) {
+  return info.scales == ScaleLayout::kBlocksOrColumns && scale->shape.rank() != 3;
+}
+
+ColumnScales column_scales_of(const Tensor& scale, int64_t outputs) {
+  const int per_expert = scale.shape.rank() == 1 ? 1 : scale.shape[1];
+  return {scale.as<float>(), per_expert, int(outputs / per_expert)};
 }
 
 std::string spell_weight(const Settings& settings, Axis inputs, Axis outputs) {
-  const std::string k = inputs.spelled(), n = outputs.spelled(settings.info.columns_per_row);
+  const std::string k = inputs.spelled(), n = outputs.spelled(settings.info.columns_per_row());
   return "[E, " + (settings.layout == WeightLayout::kKN ? k + ", " + n : n + ", " + k) + "]";
 }
 
 void check_weight(const Tensor& weight, const Settings& settings, int64_t experts, Axis inputs,
                   Axis outputs) {
-  const int64_t rows = blocks_of(outputs.size, settings.info.columns_per_row);
-  const Shape expected = settings.layout == WeightLayout::kKN ? Shape{experts, inputs.size, rows}
-                                                              : Shape{experts, rows, inputs.size};
+  const int64_t rows = blocks_of(outputs.size, settings.info.columns_per_row()),
+                stored = settings.stored_inputs(inputs.size);
+  const Shape expected = settings.layout == WeightLayout::kKN ? Shape{experts, stored, rows}
+                                                              : Shape{experts, rows, stored};
   if (agree(weight.shape, expected)) return;
   expect_shape(weight, spell_weight(settings, inputs, outputs).c_str(), expected);
 }
@@ -103,21 +120,51 @@ void expect_absent(const OptionalTensor& tensor, const FormatInfo& info) {
   fail(tensor->name, " must be None with quant_method '", info.name, "', but was given");
 }
 
+void expect_present(const OptionalTensor& tensor, const Tensor& weight, const char* part,
+                    const FormatInfo& info) {
+  require(tensor.has_value(), stem_of(weight), part, " is needed by quant_method '", info.name,
+          "', but is None");
+}
+
+void check_column_scales(const Tensor& scale, int64_t experts, int64_t outputs, bool has_halves) {
+  const Shape& shape = scale.shape;
+  if (agree(shape, {experts}) || agree(shape, {experts, 1})) return;
+  if (has_halves && agree(shape, {experts, 2})) return;
+  expect_shape(scale, has_halves ? "[E], [E, 2] or [E, N]" : "[E] or [E, N]", {experts, outputs});
+}
+
 void check_scales(const ProjectionArguments& projection, const FormatInfo& info, int64_t experts,
-                  int64_t inputs, int64_t outputs) {
-  expect_absent(projection.zero_point, info);
-  expect_absent(projection.global_scale, info);
-  const OptionalTensor& scale = projection.scale;
-  require(scale || info.scales == ScaleLayout::kNone, stem_of(projection.weight),
-          "scale is needed by quant_method '", info.name, "', but is None");
+                  int64_t inputs, int64_t outputs, bool has_halves) {
+  const auto& [weight, bias, scale, zero_point, global_scale] = projection;
+  if (!info.may_have_zero_points) expect_absent(zero_point, info);
+  if (info.has_global_scale) {
+    expect_present(global_scale, weight, "global_scale", info);
+    check_column_scales(*global_scale, experts, outputs, has_halves);
+  } else {
+    expect_absent(global_scale, info);
+  }
+  if (info.scales != ScaleLayout::kNone) expect_present(scale, weight, "scale", info);
+  if (zero_point) expect_shape(*zero_point, "that of the scale,", scale->shape);
+  if (holds_column_scales(scale, info))
+    return check_column_scales(*scale, experts, outputs, has_halves);
+
+  const auto groups = [&] {
+    return Shape{experts, blocks_of(inputs, group_size_of(*scale, info, inputs)), outputs};
+  };
   switch (info.scales) {
     case ScaleLayout::kNone:
       return expect_absent(scale, info);
     case ScaleLayout::kGroups:
       if (scale->shape.rank() != 3) return expect_shape(*scale, "[E, N]", {experts, outputs});
-      return expect_shape(*scale, "[E, K/g, N] with g = 64 or 128",
-                          {experts, blocks_of(inputs, group_size_of(*scale, inputs)), outputs});
+      return expect_shape(*scale,
+                          info.least_group == 32 ? "[E, K/g, N] with g = 32, 64 or 128"
+                                                 : "[E, K/g, N] with g = 64 or 128",
+                          groups());
+    case ScaleLayout::kFixedGroups:
+      return expect_shape(*scale, info.least_group == 32 ? "[E, K/32, N]" : "[E, K/16, N]",
+                          groups());
     case ScaleLayout::kBlocks:
+    case ScaleLayout::kBlocksOrColumns:
       return expect_shape(
           *scale, "[E, ceil(N/128), ceil(K/128)]",
           {experts, blocks_of(outputs, kFloat8Block), blocks_of(inputs, kFloat8Block)});
@@ -156,12 +203,13 @@ int64_t ExpertArguments::check_shapes(const Tensor& input) const {
 
   const int64_t experts = either_known(up_gate.weight.shape[0], down.weight.shape[0]);
   expect_expert_count(up_gate.weight.name, experts);
-  hidden.size = either_known(hidden.size, settings.inputs_of(up_gate.weight));
+  hidden.size = either_known(hidden.size, settings.outputs_of(down.weight));
   // If the first matrix fits the input, trust its I, so that a mistake in the second is named.
   const int64_t given = settings.outputs_of(up_gate.weight);
-  const bool trusted = agree(settings.inputs_of(up_gate.weight), hidden.size) &&
-                       given != kUnknown && given % per_feature == 0;
-  width.size = trusted ? given / per_feature : settings.inputs_of(down.weight);
+  const bool trusted =
+      agree(settings.stored_inputs_of(up_gate.weight), settings.stored_inputs(hidden.size)) &&
+      given != kUnknown && given % per_feature == 0;
+  width.size = trusted ? given / per_feature : settings.stored_inputs_of(down.weight);
   columns.size = product(width.size, per_feature);
   check_weight(up_gate.weight, settings, experts, hidden, columns);
   check_weight(down.weight, settings, experts, width, hidden);
@@ -175,8 +223,11 @@ int64_t ExpertArguments::check_shapes(const Tensor& input) const {
   require(fits(hidden) && fits(width), "quant_method '", info.name,
           "' needs H and I to be multiples of ", info.size_multiple, ", but H = ", hidden.size,
           " and I = ", width.size);
-  check_scales(up_gate, info, experts, hidden.size, columns.size);
-  check_scales(down, info, experts, width.size, hidden.size);
+  check_scales(up_gate, info, experts, hidden.size, columns.size,
+               settings.activation.layout == GateLayout::kHalves);
+  check_scales(down, info, experts, width.size, hidden.size, false);
+  require(up_gate.zero_point.has_value() == down.zero_point.has_value(), stem_of(up_gate.weight),
+          "zero_point and ", stem_of(down.weight), "zero_point must be given together");
   expect_expert_bias(up_gate.bias, per_feature == 2 ? "[E, 2I]" : "[E, I]", experts, columns.size);
   expect_expert_bias(down.bias, "[E, H]", experts, hidden.size);
   return experts;
@@ -189,6 +240,8 @@ void ExpertArguments::check_dtypes(const Tensor& input) const {
     expect_dtype(projection->weight, {info.dtype.value_or(input.dtype)});
     expect_dtype(projection->bias, {input.dtype});
     expect_dtype(projection->scale, {info.scale_dtype.value_or(input.dtype)});
+    expect_dtype(projection->zero_point, {DType::kInt8});
+    expect_dtype(projection->global_scale, {DType::kFloat32});
   }
 }
 
@@ -198,23 +251,33 @@ ExpertWeights ExpertArguments::view(const Tensor& input) const {
                        " must be bfloat16 or float16 on a GPU, but is float32");
   }
   const Settings settings(*this);
-  const auto view_of = [&](const ProjectionArguments& from) {
+  const FormatInfo& info = settings.info;
+  const auto view_of = [&](const ProjectionArguments& from, int64_t inputs) {
     Projection projection;
-    projection.inputs = settings.inputs_of(from.weight);
+    projection.inputs = inputs;
     projection.outputs = settings.outputs_of(from.weight);
     projection.weight = from.weight.data;
-    projection.layout = layout_in_memory(from.weight, settings.layout, !settings.info.layout);
+    projection.layout = layout_in_memory(from.weight, settings.layout, !info.layout);
     projection.bias = data_or_null(from.bias);
-    projection.scale = data_or_null(from.scale);
-    projection.group_size = from.scale ? group_size_of(*from.scale, projection.inputs) : 0;
+    projection.zero_point = data_or_null<int8_t>(from.zero_point);
+    if (holds_column_scales(from.scale, info)) {
+      projection.column_scales = column_scales_of(*from.scale, projection.outputs);
+    } else if (from.scale) {
+      projection.scale = from.scale->data;
+      projection.group_size = group_size_of(*from.scale, info, inputs);
+    }
+    if (from.global_scale)
+      projection.column_scales = column_scales_of(*from.global_scale, projection.outputs);
     return projection;
   };
+  const int64_t width =
+      settings.outputs_of(up_gate.weight) / settings.activation.columns_per_feature();
   return {static_cast<int>(up_gate.weight.shape[0]),
           input.dtype,
           settings.format,
           settings.activation,
-          view_of(up_gate),
-          view_of(down)};
+          view_of(up_gate, input.shape.back()),
+          view_of(down, width)};
 }
 
 }  // namespace moe

@@ -109,15 +109,29 @@ struct DispatchTask {
   int32_t* expert_of_row = nullptr;  // out [R]
 };
 
+// A float32 factor for each matrix, for each of its halves, or for each column: [E] or [E,1],
+// [E,2], or [E,N].
+struct ColumnScales {
+  const float* data = nullptr;
+  int per_expert = 0;
+  int columns_each = 0;
+
+  MOE_INLINE const float* of(int64_t expert, int column) const {
+    return data + expert * per_expert + unsigned(column) / unsigned(columns_each);
+  }
+};
+
 // One matrix per expert, for out[n] = sum over k of in[k] * W[k,n], plus bias[n].
 struct Projection {
   int64_t inputs = 0;   // K
   int64_t outputs = 0;  // N
   const void* weight = nullptr;
   const void* bias = nullptr;   // [E,N], optional
-  const void* scale = nullptr;  // as the format's ScaleLayout says
-  int64_t group_size = 0;       // with ScaleLayout::kGroups; K for one scale a column
+  const void* scale = nullptr;  // for groups or blocks, as the format's ScaleLayout says
+  int64_t group_size = 0;       // K for one scale a column
   WeightLayout layout = WeightLayout::kKN;
+  const int8_t* zero_point = nullptr;  // optional, like `scale`
+  ColumnScales column_scales = {};     // NVFP4's global scales, or FP8's in place of `scale`
 };
 
 // With `batch_invariant`, here and below, a token's bits do not depend on the other tokens.

@@ -20,7 +20,7 @@ enum class DType {
   kInt8,
   kInt32,
   kInt64,
-  // No op takes the rest. They are listed so that an error can quote them.
+  // Of the rest, ops take only uint8. They are listed so that an error can quote them.
   kFloat64,
   kInt16,
   kUInt8,
