@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ import numpy as np
 from ._arrays import Array, stack_experts
 from .rounding import round_to_fp8_blocks, round_to_integers
 
-VALUES, SCALE = "", "_scale"
+VALUES, SCALE, ZERO_POINT, GLOBAL_SCALE = "", "_scale", "_zero_point", "_global_scale"
 NO_GROUPS = -1
 FP8_BLOCK = 128
 _INTEGER_TILE = 64
@@ -42,10 +42,11 @@ class StoredTensor:
     inputs_per_element: int = 1
     outputs_per_element: int = 1
     interleaved_rows: int = 1  # so many rows together are one run over the inputs
+    input_tile: int = 1  # so many inputs are interleaved, and K is filled up to a multiple of it
 
     def spec(self, experts: int, inputs: int, outputs: int) -> TensorSpec:
         sizes = {
-            "k": -(-inputs // self.inputs_per_element),
+            "k": -(-self._filled(inputs) // self.inputs_per_element),
             "n": -(-outputs // self.outputs_per_element),
         }
         return TensorSpec((experts, *(sizes[axis] for axis in self.axes)), self.dtype)
@@ -59,8 +60,11 @@ class StoredTensor:
         if rows == 1:
             return self._take(tensor, "k", inputs, self.inputs_per_element)
         runs = tensor.reshape([tensor.shape[0], tensor.shape[1] // rows, -1])
-        kept = range(rows * inputs.start, rows * inputs.stop)
+        kept = range(rows * inputs.start, rows * self._filled(inputs.stop))
         return self._take(runs, "k", kept, self.inputs_per_element).reshape([*tensor.shape[:2], -1])
+
+    def _filled(self, inputs: int) -> int:
+        return inputs + -inputs % self.input_tile
 
     def _take(self, tensor: Any, name: str, part: range, step: int, sections: int = 1) -> Any:
         if name not in self.axes:
@@ -82,7 +86,6 @@ class WeightFormat:
     # From float32 [K,N] and the activations' dtype to the tensors, in order.
     rounding: Callable[[Array, np.dtype[Any]], tuple[Array, ...]] | None = None
     size_multiple: int = 1  # of K and N
-    input_tile: int = 1  # so many inputs are interleaved, and stay together
 
     @property
     def quant_method(self) -> str:
@@ -97,6 +100,10 @@ class WeightFormat:
         return self.tensors[VALUES].dtype is not None
 
     @property
+    def zero_points(self) -> bool:
+        return ZERO_POINT in self.tensors
+
+    @property
     def output_block(self) -> int:
         """Outputs can be told apart only in runs of so many."""
         return math.lcm(*(tensor.outputs_per_element for tensor in self.tensors.values()))
@@ -105,7 +112,7 @@ class WeightFormat:
     def cut_step(self) -> int:
         """An expert's width can be cut at the multiples of this."""
         groups = (tensor.inputs_per_element for tensor in self.tensors.values())
-        return math.lcm(self.input_tile, self.output_block, *groups)
+        return math.lcm(self.tensors[VALUES].input_tile, self.output_block, *groups)
 
     def specs(self, name: str, experts: int, inputs: int, outputs: int) -> dict[str, TensorSpec]:
         """The parameters that store the matrices `name`."""
@@ -147,33 +154,37 @@ class WeightFormat:
         return stack_experts(quantize_one, range(len(matrices)), name)
 
     def __str__(self) -> str:
-        if sum(self.names == other.names for other in FORMATS) == 1:
-            return f"quant_method={self.quant_method!r}"
-        return f"quant_method={self.quant_method!r}, group_size={self.group_size}"
+        text = f"quant_method={self.quant_method!r}"
+        if len(formats_named(self.quant_method)) > 1:
+            text += f", group_size={self.group_size}"
+        return text + ", zero_points=True" * self.zero_points
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return weight_format, (self.quant_method, self.group_size)
+        return weight_format, (self.quant_method, self.group_size, self.zero_points)
 
 
-def _integers(bits: int, group_size: int) -> WeightFormat:
+def _interleaved(bits: int) -> StoredTensor:
     """The layout of `paddle.nn.quant.weight_quantize` for architectures 75 to 100."""
+    return StoredTensor(
+        "nk", "int8", outputs_per_element=8 // bits, interleaved_rows=2, input_tile=_INTEGER_TILE
+    )
+
+
+def _integers(bits: int, group_size: int, zero_points: bool = False) -> WeightFormat:
     grouped = group_size != NO_GROUPS
+    scale = StoredTensor("kn", inputs_per_element=group_size) if grouped else StoredTensor("n")
     return WeightFormat(
         (f"weight_only_int{bits}",),
         (group_size,),
-        {
-            VALUES: StoredTensor("nk", "int8", outputs_per_element=8 // bits, interleaved_rows=2),
-            SCALE: StoredTensor("kn", inputs_per_element=group_size)
-            if grouped
-            else StoredTensor("n"),
-        },
+        {VALUES: _interleaved(bits), SCALE: scale}
+        | ({ZERO_POINT: replace(scale, dtype="int8")} if zero_points else {}),
         functools.partial(round_to_integers, bits=bits, group_size=group_size if grouped else None),
-        size_multiple=max(group_size, _INTEGER_TILE),
-        input_tile=_INTEGER_TILE,
+        size_multiple=max(group_size, 8 * bits),
     )
 
 
 BIAS = StoredTensor("n")
+COLUMN_SCALES = StoredTensor("n", "float32")
 
 UNQUANTIZED = WeightFormat(("none", "None", "w16a16"), (NO_GROUPS,), {VALUES: StoredTensor("kn")})
 BLOCK_FP8 = WeightFormat(
@@ -192,19 +203,50 @@ FORMATS = (
     *(_integers(4, group_size) for group_size in (64, 128, NO_GROUPS)),
     BLOCK_FP8,
 )
+OP_FORMATS = (
+    *FORMATS,
+    _integers(4, 32),
+    *(_integers(4, group_size, zero_points=True) for group_size in (32, 64, 128, NO_GROUPS)),
+    WeightFormat(
+        ("mxfp4",),
+        (32, NO_GROUPS),
+        {VALUES: _interleaved(4), SCALE: StoredTensor("kn", "uint8", 32)},
+        size_multiple=32,
+    ),
+    WeightFormat(
+        ("nvfp4",),
+        (16, NO_GROUPS),
+        {
+            VALUES: _interleaved(4),
+            SCALE: StoredTensor("kn", "float8_e4m3fn", 16),
+            GLOBAL_SCALE: COLUMN_SCALES,
+        },
+        size_multiple=16,
+    ),
+    WeightFormat(
+        ("weight_only_fp8",),
+        (NO_GROUPS,),
+        {VALUES: BLOCK_FP8.tensors[VALUES], SCALE: COLUMN_SCALES},
+    ),
+    WeightFormat(("weight_only_fp8",), (FP8_BLOCK,), BLOCK_FP8.tensors, BLOCK_FP8.rounding),
+)
 SUFFIXES = tuple(dict.fromkeys(suffix for record in FORMATS for suffix in record.tensors))
 
 
 def formats_named(quant_method: str) -> list[WeightFormat]:
     """One for each group size, the default first."""
-    if found := [record for record in FORMATS if quant_method in record.names]:
+    if found := [record for record in OP_FORMATS if quant_method in record.names]:
         return found
-    names = tuple(dict.fromkeys(record.quant_method for record in FORMATS))
+    names = tuple(dict.fromkeys(record.quant_method for record in OP_FORMATS))
     raise ValueError(f"quant_method must be one of {names}, but is {quant_method!r}")
 
 
-def weight_format(quant_method: str, group_size: int | None = None) -> WeightFormat:
-    records = formats_named(quant_method)
+def weight_format(
+    quant_method: str, group_size: int | None = None, zero_points: bool = False
+) -> WeightFormat:
+    records = [each for each in formats_named(quant_method) if each.zero_points == zero_points]
+    if not records:
+        raise ValueError(f"quant_method={quant_method!r} has no zero points")
     for record in records:
         if group_size is None or group_size in record.group_sizes:
             return record

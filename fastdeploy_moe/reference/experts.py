@@ -17,18 +17,23 @@ class Projection:
     experts: ExpertWeights
     name: str
 
-    def __call__(self, rows: Array, expert: int) -> Array:
-        weight, bias, scale = (
-            None if tensor is None else tensor[expert : expert + 1]
-            for tensor in (
-                getattr(self.experts, f"{self.name}_{part}") for part in ("weight", "bias", "scale")
-            )
-        )
-        assert weight is not None
+    def matrix(self, expert: int, inputs: int) -> Array:
+        """One expert's [K,N], in float64."""
+        parts = {
+            part: tensor[expert : expert + 1]
+            for part in ("weight", "scale", "zero_point", "global_scale")
+            if (tensor := getattr(self.experts, f"{self.name}_{part}")) is not None
+        }
+        weight, scale = parts.pop("weight"), parts.pop("scale", None)
         if scale is None and self.experts.layout == "nk":
             weight = weight.swapaxes(1, 2)
-        result = real_rows(rows) @ dequantize(weight, scale, self.experts.quant_method)[0]
-        return result if bias is None else result + real_rows(bias)
+        (matrix,) = dequantize(weight, scale, self.experts.quant_method, inputs=inputs, **parts)
+        return np.asarray(matrix)
+
+    def __call__(self, rows: Array, expert: int) -> Array:
+        result = real_rows(rows) @ self.matrix(expert, rows.shape[-1])
+        bias = getattr(self.experts, f"{self.name}_bias")
+        return result if bias is None else result + real_rows(bias[expert])
 
 
 def moe_experts(

@@ -39,9 +39,23 @@ def _round_half_away(values: Array) -> Array:
     return np.trunc(values + np.copysign(0.5, values))
 
 
+def _by_group(per_group: Array, shape: tuple[int, ...]) -> Array:
+    """One number per element of [E,K,N], from [E,N] or from [E,ceil(K/g),N]."""
+    per_group = per_group.reshape(len(per_group), -1, shape[2])
+    inputs, groups = shape[1], per_group.shape[1]
+    size = next(size for size in (16, 32, 64, 128, inputs) if -(-inputs // size) == groups)
+    return _spread(per_group, (size, 1), shape)
+
+
+def _by_column(scale: Array, outputs: int) -> Array:
+    """[E,1,N], from one scale for each matrix, each half or each column."""
+    scale = scale.reshape(len(scale), 1, -1).astype(np.float64)
+    return scale.repeat(outputs // scale.shape[2], axis=2)
+
+
 @dataclass(frozen=True)
-class Integers:
-    """weight_quantize interleaves tiles of 64 inputs by a few outputs.
+class Tiles:
+    """weight_quantize interleaves unsigned codes, in tiles of 64 inputs by a few outputs.
 
     The axes are (expert, k / 64, the digits of k mod 64..., n / columns, n mod columns).
     """
@@ -53,20 +67,19 @@ class Integers:
 
     def _sizes(self, shape: tuple[int, ...]) -> Array:
         experts, inputs, outputs = shape
-        if inputs % INTEGER_TILE or outputs % self.columns:
-            raise ValueError(
-                f"int{self.bits} needs K to be a multiple of {INTEGER_TILE} and N of "
-                f"{self.columns}, but K = {inputs} and N = {outputs}"
-            )
+        if outputs % self.columns:
+            raise ValueError(f"N must be a multiple of {self.columns}, but is {outputs}")
         tiles = inputs // INTEGER_TILE
         return np.array((experts, tiles, *self.digits, outputs // self.columns, self.columns))
 
-    def pack(self, values: Array) -> Array:
-        unsigned = (values + np.int16(2 ** (self.bits - 1))).astype(np.uint8)
-        stored: Array = unsigned.reshape(self._sizes(values.shape)).transpose(self.order).ravel()
+    def pack(self, codes: Array) -> Array:
+        codes = np.pad(
+            codes.astype(np.uint8), [(0, 0), (0, -codes.shape[1] % INTEGER_TILE), (0, 0)]
+        )
+        stored: Array = codes.reshape(self._sizes(codes.shape)).transpose(self.order).ravel()
         if self.bits == 4:
             stored = stored[0::2] | stored[1::2] << 4
-        return stored.view(np.int8).reshape(len(values), -1, values.shape[1])
+        return stored.view(np.int8).reshape(len(codes), -1, codes.shape[1])
 
     def unpack(self, weight: Array) -> Array:
         stored = weight.view(np.uint8)
@@ -75,21 +88,48 @@ class Integers:
         experts, _, inputs = weight.shape
         shape = (experts, inputs, stored.size // (experts * inputs))
         tiles = stored.reshape(self._sizes(shape)[list(self.order)])
-        return tiles.transpose(np.argsort(self.order)).reshape(shape) - 2.0 ** (self.bits - 1)
+        return tiles.transpose(np.argsort(self.order)).reshape(shape)
+
+
+BYTES = Tiles(8, (4, 2, 8), 2, (0, 5, 1, 6, 2, 4, 3))
+NIBBLES = Tiles(4, (2, 4, 4, 2), 4, (0, 6, 1, 7, 2, 4, 5, 3))
+
+
+@dataclass(frozen=True)
+class Integers:
+    tiles: Tiles
+
+    def pack(self, values: Array) -> Array:
+        return self.tiles.pack(values + np.int16(2 ** (self.tiles.bits - 1)))
+
+    def unpack(self, weight: Array) -> Array:
+        return self.tiles.unpack(weight) - 2.0 ** (self.tiles.bits - 1)
+
+    def scales(self, scale: Array, shape: tuple[int, ...]) -> Array:
+        return _by_group(scale, shape)
 
     def quantize(self, weight: Array, group_size: int) -> tuple[Array, Array]:
         block = (weight.shape[1] if group_size == -1 else group_size, 1)
-        values, scale = _fill_blocks(weight, block, 2 ** (self.bits - 1) - 1, weight.dtype)
+        values, scale = _fill_blocks(weight, block, 2 ** (self.tiles.bits - 1) - 1, weight.dtype)
         return self.pack(_round_half_away(values)), scale[:, 0] if group_size == -1 else scale
 
-    def dequantize(self, weight: Array, scale: Array) -> Array:
-        values, scale = self.unpack(weight), scale.reshape(len(scale), -1, scale.shape[-1])
-        inputs, groups = values.shape[1], scale.shape[1]
-        group_size = inputs if groups == 1 else 64 if groups * 64 == inputs else 128
-        return values * _spread(scale, (group_size, 1), values.shape)
+
+@dataclass(frozen=True)
+class Fp4:
+    group_size: int
+    scale_dtype: type
+
+    def pack(self, values: Array) -> Array:
+        return NIBBLES.pack(values.astype(ml_dtypes.float4_e2m1fn).view(np.uint8))
+
+    def unpack(self, weight: Array) -> Array:
+        return NIBBLES.unpack(weight).view(ml_dtypes.float4_e2m1fn).astype(np.float64)
+
+    def scales(self, scale: Array, shape: tuple[int, ...]) -> Array:
+        return _spread(scale.view(self.scale_dtype), (self.group_size, 1), shape)
 
 
-class BlockFp8:
+class Fp8:
     block = (FP8_BLOCK, FP8_BLOCK)
 
     def pack(self, values: Array) -> Array:
@@ -98,23 +138,29 @@ class BlockFp8:
     def unpack(self, weight: Array) -> Array:
         return weight.astype(np.float64).swapaxes(1, 2)
 
+    def scales(self, scale: Array, shape: tuple[int, ...]) -> Array:
+        if scale.ndim < 3:
+            return _by_column(scale, shape[2])
+        return _spread(scale.swapaxes(1, 2), self.block, shape)
+
     def quantize(self, weight: Array, group_size: int) -> tuple[Array, Array]:
-        values, scale = _fill_blocks(weight, self.block, FP8_MAX, np.dtype(np.float32))
-        return self.pack(values), np.ascontiguousarray(scale.swapaxes(1, 2))
-
-    def dequantize(self, weight: Array, scale: Array) -> Array:
-        values = self.unpack(weight)
-        return values * _spread(scale.swapaxes(1, 2), self.block, values.shape)
+        block = (weight.shape[1], 1) if group_size == -1 else self.block
+        values, scale = _fill_blocks(weight, block, FP8_MAX, np.dtype(np.float32))
+        scale = scale[:, 0] if group_size == -1 else scale.swapaxes(1, 2)
+        return self.pack(values), np.ascontiguousarray(scale)
 
 
-CODECS: dict[str, Integers | BlockFp8] = {
-    "weight_only_int8": Integers(8, (4, 2, 8), 2, (0, 5, 1, 6, 2, 4, 3)),
-    "weight_only_int4": Integers(4, (2, 4, 4, 2), 4, (0, 6, 1, 7, 2, 4, 5, 3)),
-    "block_wise_fp8": BlockFp8(),
+CODECS: dict[str, Integers | Fp4 | Fp8] = {
+    "weight_only_int8": Integers(BYTES),
+    "weight_only_int4": Integers(NIBBLES),
+    "mxfp4": Fp4(32, ml_dtypes.float8_e8m0fnu),
+    "nvfp4": Fp4(16, ml_dtypes.float8_e4m3fn),
+    "weight_only_fp8": Fp8(),
+    "block_wise_fp8": Fp8(),
 }
 
 
-def _codec(quant_method: str) -> Integers | BlockFp8:
+def _codec(quant_method: str) -> Integers | Fp4 | Fp8:
     if quant_method not in CODECS:
         raise ValueError(f"quant_method must be one of {tuple(CODECS)}, but is {quant_method!r}")
     return CODECS[quant_method]
@@ -126,22 +172,41 @@ def pack(values: Array, quant_method: str) -> Array:
 
 
 def unpack(weight: Array, quant_method: str) -> Array:
-    """The quantised values [E,K,N] of a stored weight, in float64."""
+    """The quantised values [E,K,N] of a stored weight, in float64, with any that fill up K."""
     return _codec(quant_method).unpack(weight)
 
 
 def quantize(weight: Array, quant_method: str, group_size: int = -1) -> tuple[Array, Array]:
-    """The stored weight and the scales for matrices [E,K,N]. A block's largest value fills it."""
-    return _codec(quant_method).quantize(weight, group_size)
+    """Integers or FP8 and their scales, for matrices [E,K,N]. A block's largest value fills it."""
+    codec = _codec(quant_method)
+    if isinstance(codec, Fp4):
+        raise ValueError(f"{quant_method} has no single rule of rounding: use quantize_experts")
+    return codec.quantize(weight, FP8_BLOCK if quant_method == "block_wise_fp8" else group_size)
 
 
-def dequantize(weight: Array, scale: Array | None, quant_method: str) -> Array:
-    """The float64 matrices [E,K,N] that a stored weight stands for."""
+def dequantize(
+    weight: Array,
+    scale: Array | None,
+    quant_method: str,
+    *,
+    zero_point: Array | None = None,
+    global_scale: Array | None = None,
+    inputs: int | None = None,
+) -> Array:
+    """The float64 matrices [E,K,N] that a stored weight stands for.
+
+    `inputs` is K. It is needed for 4-bit weights if K is not a multiple of 64.
+    """
     if quant_method in UNQUANTIZED:
         return weight.astype(np.float64)
     if scale is None:
         raise ValueError(f"quant_method '{quant_method}' needs a scale, but it is None")
-    return _codec(quant_method).dequantize(weight, scale)
+    values = unpack(weight, quant_method)[:, :inputs]
+    if zero_point is not None:
+        values -= _by_group(zero_point, values.shape)
+    if global_scale is not None:
+        values *= _by_column(global_scale, values.shape[2])
+    return np.asarray(values * _codec(quant_method).scales(scale, values.shape))
 
 
 def quantize_rows(rows: Array, scales: Array, moe_quant_type: str) -> Array:

@@ -56,6 +56,9 @@ class Problem:
     seed: int = 0
     layout: str = "kn"  # one of LAYOUTS
     shared_width: int = 0  # of moe_block's shared expert
+    zero_points: bool = False
+    column_scales: str = "column"  # or "half" or "matrix"
+    down_group_size: int | None = None  # if the second matrix has another
 
     def __post_init__(self) -> None:
         if self.counts is not None:
@@ -68,7 +71,7 @@ class Problem:
         for field in dataclasses.fields(self)[5:]:
             value = getattr(self, field.name)
             if value != field.default:
-                shown.append(field.name if field.name in ("biases", "counts") else str(value))
+                shown.append(field.name if value is True or field.name == "counts" else str(value))
         return "-".join(shown)
 
     def but(self, **changes: Any) -> Problem:
@@ -129,10 +132,14 @@ class Problem:
             self.hidden,
             self.width,
             self.dtype,
-            weight_format(self.quant_method, self.group_size),
+            weight_format(self.quant_method, self.group_size, self.zero_points),
             self.activation,
             self.layout,
             self._positive,
+            self.column_scales,
+            weight_format(
+                self.quant_method, self.down_group_size or self.group_size, self.zero_points
+            ),
         )
         columns = Activation.of(self.activation).columns_per_feature * self.width
         return dataclasses.replace(
@@ -142,9 +149,10 @@ class Problem:
         )
 
     def _weights(self, count: int, biased: int = 0) -> Arguments:
-        """One by one, unless they have a layout, which only the record can state."""
+        """One by one, unless they have something that only the record can state."""
         experts = self._experts(count, biased)
-        if experts.layout is not None:
+        extras = (experts.layout, experts.down_proj_zero_point, experts.down_proj_global_scale)
+        if any(extra is not None for extra in extras):
             return {"up_gate_proj_weight": experts}
         return {name: value for name, value in fields_of(experts).items() if value is not None}
 

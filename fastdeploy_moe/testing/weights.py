@@ -14,9 +14,18 @@ from numpy.typing import DTypeLike
 
 from .. import reference
 from .._arrays import Array
-from ..activations import Activation
+from ..activations import HALVES, Activation
 from ..experts import ExpertWeights
-from ..formats import SCALE, UNQUANTIZED, VALUES, WeightFormat
+from ..formats import (
+    COLUMN_SCALES,
+    GLOBAL_SCALE,
+    SCALE,
+    UNQUANTIZED,
+    VALUES,
+    ZERO_POINT,
+    WeightFormat,
+    formats_named,
+)
 
 Shape = tuple[int, ...]
 
@@ -61,12 +70,20 @@ def _codes(rng: np.random.Generator, shape: Shape, dtype: Any, positive: bool = 
 
 
 @functools.cache
-def _typical_code(weight_format: WeightFormat) -> int:
-    """The root mean square of random weights whose scales are 1."""
-    specs = weight_format.specs("", 1, 256, 512)
-    codes = _codes(np.random.default_rng(0), *specs[VALUES])
-    matrix = reference.dequantize(codes, np.ones(specs[SCALE].shape), weight_format.quant_method)
-    return round(math.sqrt(np.mean(matrix**2)))
+def _typical_code(quant_method: str) -> int:
+    """The root mean square of random codes."""
+    spec = formats_named(quant_method)[0].specs("", 1, 256, 512)[VALUES]
+    values = reference.unpack(_codes(np.random.default_rng(0), *spec), quant_method)
+    return round(math.sqrt(np.mean(values**2)))
+
+
+def _scales(rng: np.random.Generator, shape: Shape, dtype: DTypeLike, size: float) -> Array:
+    def draw(count: int) -> Array:
+        if dtype == "uint8":  # biased exponents
+            return (rng.integers(-2, 2, count) + round(math.log2(size)) + 127).astype(dtype)
+        return (rng.uniform(0.5, 1.5, count) * size).astype(dtype)
+
+    return periodic(draw, shape)
 
 
 def _matrices(
@@ -81,15 +98,24 @@ def _matrices(
     if not weight_format.is_quantized:
         return {VALUES: normal(rng, sizes, dtype, size, positive)}
 
-    def scales(count: int, dtype: DTypeLike) -> Array:
-        return (rng.uniform(0.5, 1.5, count) * size / _typical_code(weight_format)).astype(dtype)
+    specs = weight_format.specs("", *sizes)
+    tensors = {VALUES: _codes(rng, *specs[VALUES], positive)}
+    size /= _typical_code(weight_format.quant_method)
+    if GLOBAL_SCALE in specs:
+        tensors[GLOBAL_SCALE] = _scales(rng, *specs[GLOBAL_SCALE], size / _FP8_DEVIATION)
+        size = _FP8_DEVIATION
+    if ZERO_POINT in specs:  # GPTQ's reach one further than the codes do
+        shape = specs[ZERO_POINT].shape
+        tensors[ZERO_POINT] = periodic(lambda count: rng.integers(-8, 9, count, np.int8), shape)
+        size /= math.sqrt(2)
+    return tensors | {SCALE: _scales(rng, specs[SCALE].shape, specs[SCALE].dtype or dtype, size)}
 
-    return {
-        suffix: _codes(rng, spec.shape, spec.dtype, positive)
-        if suffix == VALUES
-        else periodic(functools.partial(scales, dtype=spec.dtype or dtype), spec.shape)
-        for suffix, spec in weight_format.specs("", *sizes).items()
-    }
+
+def _coarsen(scale: Array, column_scales: str, has_halves: bool) -> Array:
+    """From a float32 scale for each column."""
+    if column_scales == "half":
+        return scale[:, : 1 + has_halves]
+    return scale[:, 0] if column_scales == "matrix" else scale
 
 
 def random_experts(
@@ -102,10 +128,13 @@ def random_experts(
     activation: Activation | str = "swiglu",
     layout: str = "kn",
     positive: bool = False,
+    column_scales: str = "column",
+    down_format: WeightFormat | None = None,
 ) -> ExpertWeights:
     """Distinct experts without biases, as read-only views that cost about one expert's memory.
 
-    `layout` is one of LAYOUTS. `positive` keeps short sums from cancelling.
+    `layout` is one of LAYOUTS. `positive` keeps short sums from cancelling. FP8's scales
+    without blocks, and NVFP4's global ones, are one for each "column", "half" or "matrix".
     """
     if weight_format.is_quantized and layout != "kn":
         raise ValueError(f"layout {layout!r} is for unquantised weights, not for {weight_format}")
@@ -113,7 +142,13 @@ def random_experts(
     columns = Activation.of(activation).columns_per_feature * width
     fields: dict[str, Any] = {}
     for name, sizes in zip(PROJECTIONS, [(hidden, columns), (width, hidden)], strict=True):
-        tensors = _matrices(rng, weight_format, (experts, *sizes), dtype, positive)
+        is_first = name == PROJECTIONS[0]
+        record = weight_format if is_first else down_format or weight_format
+        tensors = _matrices(rng, record, (experts, *sizes), dtype, positive)
+        has_halves = is_first and Activation.of(activation).layout == HALVES
+        for suffix, stored in record.tensors.items():
+            if stored is COLUMN_SCALES:
+                tensors[suffix] = _coarsen(tensors[suffix], column_scales, has_halves)
         if (declared == "nk") != (name in views):
             tensors[VALUES] = tensors[VALUES].reshape(experts, *sizes[::-1])
         if name in views:
