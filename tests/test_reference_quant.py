@@ -48,5 +48,5 @@ def test_fp8_scales_multiply_blocks_of_the_transpose():
 
 
 def test_a_size_that_cannot_be_packed():
-    with pytest.raises(ValueError, match=r"multiple of 64.*K = 96"):
-        reference.quantize(random_matrices((1, 96, 8)), "weight_only_int8")
+    with pytest.raises(ValueError, match=r"multiple of 2.*7"):
+        reference.quantize(random_matrices((1, 64, 7)), "weight_only_int8")

@@ -123,6 +123,11 @@ class Runner {
 
 void run(const Pipeline& pipeline, Workspace& workspace) {
   const ExpertWeights& weights = pipeline.weights;
+  const FormatInfo format = describe(weights.format);
+  require(format.scales != ScaleLayout::kFixedGroups &&
+              format.scales != ScaleLayout::kBlocksOrColumns && !weights.down.zero_point &&
+              !(format.interleaved && (weights.hidden() | weights.width()) % kInterleavedRun),
+          "these ", format.name, " weights run only on a GPU");
   const std::vector<RowSpan> blocks = cut_into_blocks(pipeline.spans);
   int64_t rows = 0, block_rows = 0;
   for (const RowSpan& block : blocks) {

@@ -43,7 +43,7 @@ def weight_mistakes(op):
         bad(op, "up_gate_proj_scale", zeros(6, 384, dtype=BF16), "None"),
         bad(op, "down_proj_scale", None, "weight_only_int8", problem=INT8),
         bad(op, "up_gate_proj_scale", lambda scale: scale[:, 1:], "383", problem=INT8),
-        bad(op, "down_proj_scale", lambda s: s.repeat(2, axis=1), "64 or 128", problem=INT4_GROUPS),
+        bad(op, "down_proj_scale", lambda s: s.repeat(3, axis=1), "64 or 128", problem=INT4_GROUPS),
         bad(op, "up_gate_proj_scale", transposed, "ceil(N/128)", problem=BLOCK_FP8),
         bad(op, "quant_method", "weight_only_int8", "64", "96", problem=INT8.but(width=96)),
     ]

@@ -24,6 +24,10 @@ void with_product(const ExpertWeights& weights, const Projection& matrix, Body b
         return body(type, QuantizedProduct<Math, Integers<4>>{});
       case WeightFormat::kBlockFp8:
         return body(type, QuantizedProduct<Math, Float8Blocks>{});
+      case WeightFormat::kMxfp4:
+      case WeightFormat::kNvfp4:
+      case WeightFormat::kFp8:
+        return;  // run() has refused them
     }
   });
 }
