@@ -5,6 +5,7 @@ import torch
 from support.problems import Problem
 
 import fastdeploy_moe as moe
+from fastdeploy_moe._bindings import dlpack
 
 pytestmark = pytest.mark.backends("dlpack-cpu", "dlpack-cuda")
 
@@ -39,3 +40,19 @@ def test_tensors_without_data(tensors):
     assert (output.shape, output.dtype, output.device) == (x.shape, x.dtype, x.device)
     with pytest.raises(ValueError, match="down_proj_weight must be on"):
         moe.moe_experts(**tensors | {"down_proj_weight": meta["down_proj_weight"]})
+
+
+@pytest.mark.backends("dlpack-cpu")
+def test_the_entry_that_cupy_uses_gives_the_same_bits(backend):
+    """CuPy needs a GPU. This gives that entry the DLPack capsules of PyTorch's tensors."""
+    x, gate, made = torch.randn(5, 16), torch.randn(8, 16).T, []
+
+    def allocate(shape, dtype):
+        made.append(torch.empty(shape, dtype=getattr(torch, dtype)))
+        return made[-1].data_ptr()
+
+    kernels = dlpack.module()
+    entry = kernels.OPS["moe_router_logits"][0]
+    assert kernels.run(entry, (x, gate, None), lambda t, _: torch.to_dlpack(t), allocate, 0) == 1
+    assert torch.equal(made[0], moe.ops.router_logits(x, gate))
+    torch.testing.assert_close(made[0], x @ gate)

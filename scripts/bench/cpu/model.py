@@ -42,10 +42,11 @@ def model(options: argparse.Namespace) -> None:
     import torch
 
     granite, calls = load("bfloat16")
-    table = Comparison(fastdeploy_moe.convert(granite), ["grouped_mm", "eager", "batched_mm"], 3)
+    print(f"PyTorch uses {torch.get_num_threads()} threads.")
+    # batched_mm, which copies an expert for each choice of each token, is far slower on a CPU.
+    table = Comparison(fastdeploy_moe.convert(granite), ["grouped_mm", "eager"], 3)
     table.row(f"generate {NEW_TOKENS} tokens", calls[0])
     for tokens in options.tokens:
         prompt = torch.randint(granite.config.vocab_size, (1, tokens))
         prefill = partial(granite, prompt, logits_to_keep=1)
-        # batched_mm would copy an expert for each choice of each token.
-        table.row(f"prefill {tokens} tokens", prefill, without="batched_mm")
+        table.row(f"prefill {tokens} tokens", prefill)

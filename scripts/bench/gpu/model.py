@@ -84,7 +84,7 @@ def host_microseconds(call: Call) -> float:
 def host(options: argparse.Namespace) -> None:
     """The host's time for an eager call from PyTorch on one token."""
     p = parse_shape(HOST_SHAPE)
-    shapes = [(1, p.hidden), (p.hidden, p.experts)]
+    shapes: list[tuple[int, ...]] = [(1, p.hidden), (p.hidden, p.experts)]
     shapes += [(p.experts, p.hidden, 2 * p.width), (p.experts, p.width, p.hidden)]
     x, gate, up_gate, down = (torch.randn(s, device="cuda").bfloat16() / 32 for s in shapes)
     functions = every_function(x, gate.float(), up_gate, down, p.top_k)
