@@ -124,7 +124,8 @@ class Parameter(EagerParamBase):
         return super()._to(device, None if self.keeps_dtype else dtype, *rest, **keywords)
 
     def to(self, *arguments: Any, **keywords: Any) -> Any:
-        return (self.detach() if self.keeps_dtype else super()).to(*arguments, **keywords)
+        source: Any = self.detach() if self.keeps_dtype else super()
+        return source.to(*arguments, **keywords)
 
     def distributed_target(self, key: str, targets: Mapping[str, Any], saved: Any) -> Any:
         """What `paddle.distributed.load_state_dict` is to write to, asked before it writes any.
@@ -149,7 +150,7 @@ class Layer(paddle.nn.Layer):
     def share_members_with(self, other: Layer) -> None:
         """The other's parameters, buffers and sublayers become this layer's too."""
         members = "_parameters", "_buffers", "_non_persistable_buffer_names_set", "_sub_layers"
-        vars(self).update({name: vars(other)[name] for name in members})
+        self.__dict__.update({name: vars(other)[name] for name in members})
 
     def _state_dict_impl(
         self,

@@ -126,22 +126,23 @@ class Ranks:
     def _all_to_all(
         self, group: Any, rows: Tensor, parts: list[Tensor], received: list[int]
     ) -> Tensor:
-        # An empty tensor has no memory to hand to the collective. A rank that would have one sends
-        # itself a spare row, which the others need not know about.
-        spare = not rows.shape[0] or not sum(received)
-        if spare:
-            parts[self.rank], received[self.rank] = _blank_rows(1, rows), 1
+        # Earlier releases of Paddle raise on an empty part, so a spare row stands for each.
+        if not all(part.shape[0] for part in parts):
+            parts = [part if part.shape[0] else _blank_rows(1, rows) for part in parts]
             rows = _join(*parts)
-        arrived = paddle.empty([sum(received), rows.shape[1]], rows.dtype)
+        sizes = [max(size, 1) for size in received]
+        arrived = paddle.empty([sum(sizes), rows.shape[1]], rows.dtype)
         dist.alltoall_single(
             out_tensor=arrived,
             in_tensor=rows,
             in_split_sizes=[part.shape[0] for part in parts],
-            out_split_sizes=received,
+            out_split_sizes=sizes,
             group=group,
         )
-        at = sum(received[: self.rank])
-        return _join(arrived[:at], arrived[at + 1 :]) if spare else arrived
+        if all(received):
+            return arrived
+        ends = zip(received, accumulate(sizes), strict=True)
+        return _join(*(arrived[end - size : end] for size, end in ends))
 
     def _gather(self, message: dict[str, Any]) -> list[dict[str, Any]]:
         if self.count == 1:

@@ -293,8 +293,8 @@ def test_the_all_to_all_that_nccl_would_use(ids, monkeypatch):
     """gloo has no such collective, so this one is made of an all-gather."""
 
     def alltoall_single(*, out_tensor, in_tensor, in_split_sizes, out_split_sizes, group):
-        assert in_tensor.shape[0] == sum(in_split_sizes) > 0
-        assert out_tensor.shape[0] == sum(out_split_sizes) > 0
+        assert in_tensor.shape[0] == sum(in_split_sizes) and all(in_split_sizes)
+        assert out_tensor.shape[0] == sum(out_split_sizes) and all(out_split_sizes)
         everything = []
         parts = np.split(array(in_tensor), np.cumsum(in_split_sizes)[:-1])
         dist.all_gather_object(everything, parts, group)
