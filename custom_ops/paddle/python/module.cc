@@ -1,5 +1,6 @@
 // Direct access from Python to the functions that ops.cc registers, where Paddle's own entry for
 // custom ops falls short. It is a library of its own so that the op library needs no Python.
+#include <cstring>
 #include <string>
 #include <utility>
 #include <vector>
@@ -9,7 +10,6 @@
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/profiler/event_tracing.h"
 #include "paddle/phi/core/dense_tensor.h"
-#include "paddle/phi/core/memory/allocation/allocator.h"
 #include "paddle/utils/pybind.h"
 
 namespace {
@@ -149,11 +149,10 @@ void translate_errors(std::exception_ptr thrown) {
     std::rethrow_exception(thrown);
   } catch (const moe::TypeError& error) {
     PyErr_SetString(PyExc_TypeError, error.what());
-  } catch (const paddle::memory::allocation::BadAlloc& error) {
+  } catch (const std::exception& error) {
+    // By its text, since the header with Paddle's BadAlloc does not compile in 3.0.
+    if (!std::strstr(error.what(), "ResourceExhausted")) throw;
     PyErr_SetString(PyExc_MemoryError, error.what());
-  } catch (const common::enforce::EnforceNotMet& error) {
-    const bool no_memory = error.code() == common::ErrorCode::RESOURCE_EXHAUSTED;
-    PyErr_SetString(no_memory ? PyExc_MemoryError : PyExc_RuntimeError, error.what());
   }
 }
 
