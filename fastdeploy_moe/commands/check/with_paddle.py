@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -89,4 +89,9 @@ def _capture(call: Callable[[], Any]) -> tuple[Any, Any]:
 
 
 def _on_new_stream() -> Any:
-    return paddle.device.stream_guard(paddle.device.Stream())
+    return paddle.device.stream_guard(_second_stream())
+
+
+@cache  # Paddle's allocator goes on using a stream after its last tensor is gone.
+def _second_stream() -> Any:
+    return paddle.device.Stream()
