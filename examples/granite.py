@@ -103,7 +103,7 @@ class Granite:
     def tokenizer(self) -> Any:
         return Tokenizer.from_file(str(self.checkpoint.path("tokenizer.json")))
 
-    def quantize(self, quant_method: str, group_size: int = -1) -> None:
+    def quantize(self, quant_method: str, group_size: int | None = None) -> None:
         for layer in self.layers:
             layer.moe = layer.moe.quantize(quant_method, group_size=group_size)
 
@@ -151,7 +151,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16", help="of the experts")
     parser.add_argument("--tokens", type=int, default=32, help="how many to generate at most")
     parser.add_argument("--quantize", metavar="METHOD", help="as in FusedMoE.quantize")
-    parser.add_argument("--group-size", type=int, default=-1)
+    parser.add_argument("--group-size", type=int, help="as in FusedMoE.quantize")
     parser.add_argument("--perplexity", type=Path, metavar="FILE", help="score this text instead")
     options = parser.parse_args()
 

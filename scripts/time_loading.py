@@ -12,10 +12,16 @@ from typing import Any
 from fastdeploy_moe import FusedMoE
 
 
-def timed(label: str, step: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    start = time.perf_counter()
-    results = [step(item) for item in items]
-    print(f"{label:<30}{time.perf_counter() - start:6.2f} s", flush=True)
+def timed(label: str, step: Callable[[Any], Any], items: Sequence[Any], runs: int = 1) -> list[Any]:
+    """Prints the best of the runs."""
+    seconds = []
+    results: list[Any] = []
+    for _ in range(runs):
+        results.clear()
+        start = time.perf_counter()
+        results.extend(map(step, items))
+        seconds.append(time.perf_counter() - start)
+    print(f"{label:<30}{min(seconds):6.2f} s", flush=True)
     return results
 
 
@@ -29,7 +35,7 @@ def main() -> None:
 
     FusedMoE.from_pretrained(model, 0)  # the first call also resolves the model
     layers = timed("load", lambda i: FusedMoE.from_pretrained(model, i), indices)
-    layers = timed("quantise", lambda layer: layer.quantize(method), layers)
+    layers = timed("quantise", lambda layer: layer.quantize(method), layers, runs=2)
     timed(
         "load with quant_method",
         lambda i: FusedMoE.from_pretrained(model, i, quant_method=method),
@@ -39,8 +45,8 @@ def main() -> None:
         folders = [Path(root, str(index)) for index in indices]
         timed("save", lambda i: layers[i].save_pretrained(folders[i]), indices)
         files = [file for folder in folders for file in folder.iterdir()]
-        timed("read the saved files", Path.read_bytes, files)
-        timed("load the saved layers", FusedMoE.from_pretrained, folders)
+        timed("read the saved files", Path.read_bytes, files, runs=3)
+        timed("load the saved layers", FusedMoE.from_pretrained, folders, runs=3)
 
 
 if __name__ == "__main__":
