@@ -42,7 +42,14 @@ ISA_FLAGS = {
     "x86_64": {
         "plain": [],
         "avx2": ["-mavx2", "-mfma", "-mf16c", "-mprfchw"],
-        "avx512_bf16": ["-mprfchw", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"],
+        "avx512_bf16": [
+            "-mprfchw",
+            "-mavx512bw",
+            "-mavx512dq",
+            "-mavx512vl",
+            "-mavx512bf16",
+            "-mavx512vnni",
+        ],
     },
     "aarch64": {"plain": [], "neon": [], "neon_bf16": ["-march=armv8.2-a+bf16"]},
 }

@@ -1,15 +1,15 @@
 #include <cstring>
 
 #include "cpu/backend.h"
+#include "cpu/choice.h"
 #include "cpu/expert_order.h"
-#include "cpu/kernels.h"
 #include "cpu/memory.h"
 #include "cpu/threads.h"
 
 namespace moe::cpu {
 
 void run(const DispatchTask& task, Workspace& workspace) {
-  const Kernels& kernels = current_kernels();
+  const Kernels& kernels = choose_kernels();
   const RouteTask& route = task.route;
   run(route, workspace);
 

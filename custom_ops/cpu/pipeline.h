@@ -27,6 +27,7 @@ struct Pipeline {
   std::vector<RowSpan> spans;  // in ascending order
   const void* input;           // [T,H]
   void* output;                // out [T,H], for the tokens that have a row
+  bool batch_invariant;
   // Without `uses`, each row is a token of its own.
   const RowUse* uses = nullptr;
   const void* addend = nullptr;   // [T,H], optional

@@ -1,5 +1,5 @@
 #include "cpu/backend.h"
-#include "cpu/kernels.h"
+#include "cpu/choice.h"
 #include "cpu/memory.h"
 #include "cpu/threads.h"
 
@@ -23,7 +23,7 @@ void check_indices(const ReduceTask& task) {
 }  // namespace
 
 void run(const ReduceTask& task, Workspace&) {
-  const Kernels& kernels = current_kernels();
+  const Kernels& kernels = choose_kernels();
   check_indices(task);
   const int64_t row_bytes = task.hidden * size_of(task.dtype);
   prefer_huge_pages(task.output, task.tokens * row_bytes);

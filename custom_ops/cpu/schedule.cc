@@ -2,18 +2,18 @@
 
 #include <numeric>
 
-#include "cpu/blocking.h"
+#include "cpu/choice.h"
 
 namespace moe::cpu {
 namespace {
 
-// Wide strips stream best, so they are as wide as the cache and `pieces` allow. Each of the
-// `columns` has `sums_each` sums a row.
-int64_t strip_width(int64_t columns, int sums_each, Blocking blocking, int64_t pieces) {
-  const int64_t widest = blocking.most_columns() / sums_each;
+// Wide tiles stream best, so they are as wide as the cache and `pieces` allow. Each of the
+// `columns` has `accumulators_each` in a row.
+int64_t tile_width(int64_t columns, int accumulators_each, Blocking blocking, int64_t pieces) {
+  const int64_t widest = blocking.most_columns() / accumulators_each;
   const int64_t units = ceil_div(columns, kColumnUnit);
-  const int64_t strips = round_up(ceil_div(units, widest / kColumnUnit), pieces);
-  return ceil_div(units, strips) * kColumnUnit;
+  const int64_t tiles = round_up(ceil_div(units, widest / kColumnUnit), pieces);
+  return ceil_div(units, tiles) * kColumnUnit;
 }
 
 // Threads take whole blocks while there is one for each. Those left over are cut into as many
@@ -40,20 +40,20 @@ std::vector<RowSpan> cut_into_blocks(const std::vector<RowSpan>& spans) {
   return blocks;
 }
 
-std::vector<Strip> plan_wave(const Pipeline& pipeline, const RowSpan* blocks, int64_t count,
-                             int threads) {
-  const int64_t hidden = pipeline.weights.hidden(), width = pipeline.weights.width();
-  const int bytes = size_of(pipeline.weights.dtype);
-  std::vector<Strip> strips;
-  const auto size = [&] { return static_cast<int64_t>(strips.size()); };
+std::vector<Tile> plan_wave(const Pipeline& pipeline, const RowSpan* blocks, int64_t count,
+                            int threads) {
+  const ExpertWeights& weights = pipeline.weights;
+  const int64_t hidden = weights.hidden(), width = weights.width();
+  std::vector<Tile> tiles;
+  const auto size = [&] { return static_cast<int64_t>(tiles.size()); };
 
   std::vector<Range> producers(count);
   for (int64_t b = 0, wave_row = 0; b < count; wave_row += blocks[b++].count) {
-    const int64_t step =
-        strip_width(width, 2, {blocks[b].count, bytes}, pieces_of(b, count, threads));
+    const int64_t step = tile_width(width, 2, {weights, weights.up_gate, blocks[b].count},
+                                    pieces_of(b, count, threads));
     producers[b].begin = size();
     for (int64_t at = 0; at < width; at += step) {
-      strips.push_back({blocks[b], wave_row, false, {at, std::min(at + step, width)}, {}, {}});
+      tiles.push_back({blocks[b], wave_row, false, {at, std::min(at + step, width)}, {}, {}});
     }
     producers[b].end = size();
   }
@@ -63,21 +63,21 @@ std::vector<Strip> plan_wave(const Pipeline& pipeline, const RowSpan* blocks, in
     // Blocks add to the output in turn. Where their times differ, a thread that had one to itself
     // would keep the next waiting, so all threads share it.
     const bool shared = pipeline.partial_sums && blocks[b].count > 2 * kBalancedRows;
-    const int64_t step = strip_width(hidden, 1, {blocks[b].count, bytes},
-                                     shared ? threads : pieces_of(b, count, threads));
+    const int64_t step = tile_width(hidden, 1, {weights, weights.down, blocks[b].count},
+                                    shared ? threads : pieces_of(b, count, threads));
     const int64_t first = size();
     for (int64_t at = 0; at < hidden; at += step) {
-      Strip strip{blocks[b], wave_row, true, {at, std::min(at + step, hidden)}, producers[b], {}};
+      Tile tile{blocks[b], wave_row, true, {at, std::min(at + step, hidden)}, producers[b], {}};
       if (pipeline.partial_sums && b > 0) {
-        strip.earlier = {previous_first + at / previous_step,
-                         previous_first + ceil_div(strip.columns.end, previous_step)};
+        tile.earlier = {previous_first + at / previous_step,
+                        previous_first + ceil_div(tile.columns.end, previous_step)};
       }
-      strips.push_back(strip);
+      tiles.push_back(tile);
     }
     previous_first = first;
     previous_step = step;
   }
-  return strips;
+  return tiles;
 }
 
 }  // namespace moe::cpu

@@ -1,4 +1,4 @@
-// Cuts rows into blocks, and each block's two products into strips of columns.
+// Cuts rows into blocks, and each block's two GEMMs into tiles of columns.
 //
 // No sum is ever split, so the bits depend neither on these cuts nor on who runs what.
 #pragma once
@@ -17,19 +17,19 @@ struct Range {
   int64_t end = 0;
 };
 
-struct Strip {
+struct Tile {
   RowSpan block;
   int64_t wave_row;  // where the block's activations are
   bool is_down;
   Range columns;    // of I, or of H if `is_down`
-  Range producers;  // the strips that write those activations
-  Range earlier;    // the previous block's strips that add to the same columns
+  Range producers;  // the tiles that write those activations
+  Range earlier;    // the previous block's tiles that add to the same columns
 };
 
 std::vector<RowSpan> cut_into_blocks(const std::vector<RowSpan>& spans);
 
-// The strips of `count` consecutive blocks. Each comes after all those that it depends on.
-std::vector<Strip> plan_wave(const Pipeline& pipeline, const RowSpan* blocks, int64_t count,
-                             int threads);
+// The tiles of `count` consecutive blocks. Each comes after all those that it depends on.
+std::vector<Tile> plan_wave(const Pipeline& pipeline, const RowSpan* blocks, int64_t count,
+                            int threads);
 
 }  // namespace moe::cpu

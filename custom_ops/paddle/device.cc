@@ -3,6 +3,7 @@
 
 #include "device.h"
 
+#include "cpu/buffer_pool.h"
 #include "paddle/phi/backends/context_pool.h"
 #include "paddle/phi/core/dense_tensor.h"
 
@@ -24,7 +25,15 @@ paddle::Tensor empty(const phi::DeviceContext& context, const Shape& shape,
                      paddle::DataType dtype) {
   auto tensor = std::make_shared<phi::DenseTensor>();
   tensor->Resize(common::DDim(shape.begin(), shape.rank()));
-  context.Alloc(tensor.get(), dtype);
+  const size_t bytes = tensor->numel() * phi::SizeOf(dtype);
+  if (bytes >= cpu::kLeastPooledBytes && context.GetPlace().GetType() == phi::AllocationType::CPU) {
+    const auto buffer = cpu::pooled_buffer(bytes);
+    tensor->set_type(dtype);
+    tensor->ResetHolder({new phi::Allocation(buffer.get(), bytes, context.GetPlace()),
+                         [buffer](phi::Allocation* allocation) { delete allocation; }});
+  } else {
+    context.Alloc(tensor.get(), dtype);
+  }
   return paddle::Tensor(tensor);
 }
 

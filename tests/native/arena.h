@@ -60,7 +60,7 @@ class Draw : public Arena {
   Tensor floats(const Shape& shape, DType dtype, float low, float high) {
     const Tensor result = tensor(shape, dtype);
     for (int64_t i = 0; i < count_of(shape); ++i) {
-      reference::store(result.data, dtype, i, low + (high - low) * (random_() * 0x1p-32f));
+      numbers::store(result.data, dtype, i, low + (high - low) * (random_() * 0x1p-32f));
     }
     return result;
   }

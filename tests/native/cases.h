@@ -24,12 +24,13 @@ inline ops::Route route(Draw& draw) {
   return {logits(draw, draw.between(0, 9), experts),
           draw.maybe_floats({experts}, DType::kFloat32, -1, 1),
           top_k,
-          draw.one_of({"softmax", "sigmoid", "none"}),
+          draw.one_of({"softmax", "sigmoid", "sqrt_softplus", "none"}),
           groups,
           kept,
           draw.coin(),
           2.5f,
-          false};
+          false,
+          draw.one_of({"", "group_score=max"})};
 }
 
 inline ops::NoauxTc noaux_tc(Draw& draw) {
@@ -70,7 +71,7 @@ inline ops::Reduce reduce(Draw& draw) {
           0.5f};
 }
 
-// Scales every 16-bit pattern, which must then round as the reference does.
+// Scales every 16-bit pattern, which must then round alike on every path.
 inline ops::Reduce every_pattern(Draw& draw, DType dtype, float factor) {
   const Tensor rows = draw.tensor({1, 1 << 16}, dtype), first = draw.indices({1, 1}, 0, 0);
   std::iota(rows.as<uint16_t>(), rows.as<uint16_t>() + (1 << 16), 0);
@@ -89,40 +90,47 @@ struct Layer {
   ExpertArguments weights;
 };
 
-inline Layer layer(Draw& draw, int experts) {
-  const DType dtype = draw.float_dtype();
-  ExpertArguments weights;
-  weights.activation = draw.one_of({"swiglu", "swigluoai"});
-  weights.quant_method =
-      draw.one_of({"none", "none", "weight_only_int8", "weight_only_int4", "block_wise_fp8"});
-  const WeightFormat format = parse_weight_format("", weights.quant_method);
-  const bool integers = format == WeightFormat::kInt8 || format == WeightFormat::kInt4;
-  const auto size = [&] { return integers ? 64 * draw.between(1, 3) : draw.between(1, 200); };
-  const int hidden = std::max(size(), 16), width = size(), group = draw.one_of({64, 128, 192});
+inline void fill(Draw& draw, ProjectionArguments& projection, const FormatInfo& info, DType dtype,
+                 int experts, int inputs, int outputs) {
+  const float limit = 2 / std::sqrt(inputs);
+  projection.bias = draw.maybe_floats({experts, outputs}, dtype, -0.1f, 0.1f);
+  if (info.scales == ScaleLayout::kNone) {
+    projection.weight = draw.floats({experts, inputs, outputs}, dtype, -limit, limit);
+    projection.weight.order = draw.one_of({Order::kContiguous, Order::kTransposed});
+    return;
+  }
+  projection.weight = draw.codes({experts, outputs / info.columns_per_row(), inputs}, *info.dtype);
+  const Shape scales =
+      info.scales == ScaleLayout::kBlocks
+          ? Shape{experts, ceil_div(outputs, kFloat8Block), ceil_div(inputs, kFloat8Block)}
+          : Shape{experts, ceil_div(inputs, draw.one_of({64, 128, inputs})), outputs};
+  projection.scale =
+      draw.floats(scales, info.scale_dtype.value_or(dtype), 0, limit / (1 << (info.bits - 1)));
+}
 
-  const auto fill = [&](Matrices& matrix, OptionalTensor& scale, int inputs, int outputs) {
-    const float limit = 2 / std::sqrt(inputs);
-    if (format == WeightFormat::kDense) {
-      matrix = draw.floats({experts, inputs, outputs}, dtype, -limit, limit);
-      matrix.order = draw.one_of({Order::kContiguous, Order::kTransposed});
-    } else if (integers) {
-      const bool nibbles = format == WeightFormat::kInt4;
-      matrix = draw.codes({experts, nibbles ? outputs / 2 : outputs, inputs}, DType::kInt8);
-      scale = draw.floats({experts, ceil_div(inputs, group), outputs}, dtype, 0,
-                          limit / (nibbles ? 8 : 128));
-    } else {
-      matrix = draw.codes({experts, outputs, inputs}, DType::kFloat8);
-      scale =
-          draw.floats({experts, ceil_div(outputs, kFloat8Block), ceil_div(inputs, kFloat8Block)},
-                      DType::kFloat32, limit / 400, limit / 100);
-    }
+inline Layer layer(Draw& draw, int experts, DType dtype, int hidden_runs = 0) {
+  static constexpr auto kActivations =
+      std::apply([](auto... formula) { return std::array{formula.kInfo...}; }, formulas::All{});
+  const ActivationInfo activation = kActivations[draw.between(0, kActivations.size() - 1)];
+  using F = WeightFormat;
+  const FormatInfo info =
+      describe(draw.one_of({F::kDense, F::kDense, F::kInt8, F::kInt4, F::kBlockFp8}));
+  const auto size = [&] {
+    return info.interleaved ? 64 * draw.between(1, 3) : draw.between(16, 200);
   };
-  fill(weights.up_gate.weight, weights.up_gate.scale, hidden, 2 * width);
-  fill(weights.down.weight, weights.down.scale, width, hidden);
-  weights.up_gate.bias = draw.maybe_floats({experts, 2 * width}, dtype, -1, 1);
-  weights.down.bias = draw.maybe_floats({experts, hidden}, dtype, -0.1f, 0.1f);
+  const int hidden = size() + 64 * hidden_runs,
+            width = size() / (info.interleaved ? 1 : draw.one_of({1, 16}));
+
+  ExpertArguments weights;
+  weights.activation = activation.name;
+  weights.quant_method = info.name;
+  fill(draw, weights.up_gate, info, dtype, experts, hidden,
+       (activation.layout == GateLayout::kUngated ? 1 : 2) * width);
+  fill(draw, weights.down, info, dtype, experts, width, hidden);
   return {dtype, experts, hidden, weights};
 }
+
+inline Layer layer(Draw& draw, int experts) { return layer(draw, experts, draw.float_dtype()); }
 
 inline ops::Ffn ffn(Draw& draw) {
   const auto [dtype, experts, hidden, weights] = layer(draw, draw.between(1, 3));
@@ -151,6 +159,27 @@ inline ops::Experts experts(Draw& draw) {
               ? OptionalTensor(draw.indices({experts}, -1, experts - 1, DType::kInt32))
               : std::nullopt,
           draw.maybe_floats({tokens, hidden}, dtype, -0.1f, 0.1f)};
+}
+
+// More inputs than one K block holds. One row has an outlier, which int16 is too coarse for.
+inline ops::SharedExpert deep_expert(Draw& draw) {
+  const Layer one = layer(draw, 1, DType::kBFloat16, 130);
+  const Tensor x = draw.floats({draw.one_of({1, 5, 14}), one.hidden}, one.dtype, -1, 1);
+  numbers::store(x.data, one.dtype, 3, 3000);
+  return {x, one.weights};
+}
+
+inline ops::Block block(Draw& draw) {
+  const auto [dtype, experts, hidden, weights] = layer(draw, draw.between(2, 3));
+  ops::Block op{};
+  op.router.x = draw.floats({draw.one_of({1, 3, 50}), hidden}, dtype, -1, 1);
+  op.router.gate_weight =
+      draw.floats({hidden, experts}, draw.one_of({dtype, DType::kFloat32}), -0.2f, 0.2f);
+  op.router.gate_weight.order = draw.one_of({Order::kContiguous, Order::kTransposed});
+  op.route = {{}, {}, 2, "softmax", 1, 1, true, 1, false, ""};
+  op.routed = weights;
+  op.batch_invariant = draw.coin();
+  return op;
 }
 
 }  // namespace moe::cases

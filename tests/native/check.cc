@@ -1,4 +1,6 @@
 // Checks the core and the CPU kernels without any framework: check ROUNDS PATH...
+//
+// Each path must agree with `plain`, which the Python tests hold to an independent reference.
 #include <omp.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -8,10 +10,11 @@
 
 #include "cases.h"
 #include "execute.h"
-#include "reference.h"
 
 namespace moe {
 namespace {
+
+constexpr char kPathVariable[] = "FASTDEPLOY_MOE_CPU_PATH";
 
 std::vector<const char*> paths;
 
@@ -31,8 +34,8 @@ bool is_close(const Tensor& actual, const Tensor& expected, bool exact) {
   for (int64_t row = 0, width = actual.shape.back(); row < actual.shape.rows(); ++row) {
     double error = 0, size = 0;
     for (int64_t i = row * width; i < (row + 1) * width; ++i) {
-      const double a = reference::load(actual.data, dtype, i),
-                   b = reference::load(expected.data, dtype, i);
+      const double a = numbers::load(actual.data, dtype, i),
+                   b = numbers::load(expected.data, dtype, i);
       if (a != b && !(std::isnan(a) && std::isnan(b))) error += (a - b) * (a - b);
       if (std::isfinite(b)) size += b * b;
     }
@@ -51,23 +54,35 @@ std::unique_ptr<Arena> run(Op op, int threads) {
 
 template <class Op>
 void check(const Op& op, int seed, bool exact = false) {
-  Arena arena;
-  const auto shapes = op.output_shapes();
-  ops::Outputs<std::tuple_size_v<decltype(shapes)>> expected;
-  for (size_t i = 0; i < shapes.size(); ++i)
-    expected[i] = arena.tensor(shapes[i], op.output_dtypes()[i]);
-  reference::run(op.task(expected));
-
+  setenv(kPathVariable, "plain", 1);
+  const auto plain = run(op, 1);
+  const std::vector<Tensor>& expected = plain->outputs;
   for (const char* path : paths) {
-    setenv("FASTDEPLOY_MOE_CPU_PATH", path, 1);
+    setenv(kPathVariable, path, 1);
     const auto serial = run(op, 1), threaded = run(op, 2 + seed % 4);
     for (size_t i = 0; i < expected.size(); ++i) {
       const auto expect = [&](bool holds, const char* fault) {
-        require(holds, Op::kName, ", seed ", seed, ", ", path, ": output ", i, fault);
+        require(holds, Op::kName, ", seed ", seed, ": output ", i, fault, ", with ",
+                cpu::last_choice());
       };
       expect(is_close(serial->outputs[i], expected[i], exact), " is wrong");
       expect(same_bits(serial->outputs[i], threaded->outputs[i]), " depends on the thread count");
     }
+  }
+}
+
+// The first few tokens alone must get the bits that they get among all, by whichever kernel.
+void check_batch_invariance(ops::Experts all, int seed) {
+  all.batch_invariant = true;
+  ops::Experts few = all;
+  const int64_t tokens = std::min<int64_t>(all.x.shape[0], 1 + seed % 7);
+  for (Tensor* tensor : {&few.x, &few.topk_idx, &few.topk_weight})
+    tensor->shape = {tokens, tensor->shape.back()};
+  if (few.shared_output) few.shared_output->shape = few.x.shape;
+  for (const char* path : paths) {
+    setenv(kPathVariable, path, 1);
+    require(same_bits(run(few, 1)->outputs[0], run(all, 1)->outputs[0]), "seed ", seed,
+            ": a token's bits depend on its batch, with ", cpu::last_choice());
   }
 }
 
@@ -118,6 +133,9 @@ void check_all(int rounds) {
     check(cases::ffn(draw), seed);
     check(cases::experts(draw), seed);
     check(cases::shared_expert(draw), seed);
+    check(cases::block(draw), seed);
+    check_batch_invariance(cases::experts(draw), seed);
+    if (seed % 4 == 0) check(cases::deep_expert(draw), seed);
   }
   Draw draw(0);
   for (DType dtype : {DType::kBFloat16, DType::kFloat16}) {

@@ -6,28 +6,13 @@
 #include "core/scalar.h"
 #include "core/tensor.h"
 
-namespace moe::reference {
+namespace moe::numbers {
 
 #ifdef __aarch64__
 using Half = __fp16;
 #else
 using Half = _Float16;
 #endif
-
-inline float float8_value(uint8_t bits) {
-  const int exponent = bits >> 3 & 15, fraction = bits & 7;
-  if ((bits & 127) == 127) return NAN;
-  const float size = exponent ? std::ldexp(8.0f + fraction, exponent - 10) : fraction / 512.0f;
-  return bits & 128 ? -size : size;
-}
-
-inline uint8_t to_float8(float value) {
-  if (value != value) return 127;
-  const float size = std::min(std::fabs(value), kFloat8Max);
-  const int exponent = size < 1.0f / 64 ? -6 : std::ilogb(size);
-  const int steps = static_cast<int>(std::nearbyint(std::ldexp(size, 3 - exponent)));
-  return (std::signbit(value) ? 128 : 0) | ((exponent + 6) * 8 + steps);
-}
 
 inline float load(const void* data, DType dtype, int64_t i) {
   if (dtype == DType::kFloat32) return static_cast<const float*>(data)[i];
@@ -51,4 +36,4 @@ inline void store(void* data, DType dtype, int64_t i, float value) {
   }
 }
 
-}  // namespace moe::reference
+}  // namespace moe::numbers

@@ -13,25 +13,27 @@ constexpr int kLeadBytes = 8 << 10;
 // Has an address translated well before a stream reaches its page, so that the stream never stops.
 MOE_INLINE void touch_page(const void* address) { __builtin_prefetch(address, 0, 2); }
 
-// Fetches the weights that come next, in the order of their addresses. Left to the hardware's own
-// prefetcher, a product streams a third slower.
-class Lookahead {
+// Prefetches the weights that come next, in the order of their addresses, a few lines for each step
+// of a kernel. The hardware's own prefetcher stops whenever the kernel works on cached data.
+class WeightPrefetcher {
  public:
   // The weights lie in runs of `run` bytes, `stride` apart.
-  MOE_INLINE Lookahead(const void* start, int64_t run, int64_t stride)
+  MOE_INLINE WeightPrefetcher(const void* start, int64_t run, int64_t stride)
       : at_(uintptr_t(start)), run_end_(at_ + run), gap_(stride - run), stride_(stride) {}
 
+  // Sets the pace so that `steps` calls of step<kStepBytes>() cover `bytes`.
   template <int kStepBytes>
   MOE_INLINE void spread(int64_t bytes, int64_t steps) {
     pace_ = min<int64_t>(ceil_div(bytes, steps * ceil_div(kStepBytes, kCacheLine)), kCacheLine);
   }
 
+  // All at once.
   MOE_INLINE void fetch(int64_t bytes) {
     pace_ = kCacheLine;
     for (; bytes > 0; bytes -= kCacheLine) step<kCacheLine>();
   }
 
-  // Goes with a step that multiplies by kStepBytes of weights.
+  // Advances by at most kStepBytes.
   template <int kStepBytes>
   MOE_INLINE void step() {
     MOE_UNROLL
@@ -46,6 +48,20 @@ class Lookahead {
     }
   }
 
+  // Prefetches kBytes, and advances by `pace`, but not into the next run.
+  template <int kBytes>
+  MOE_INLINE void burst(int pace) {
+    MOE_UNROLL
+    for (int byte = 0; byte < kBytes; byte += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at_ + byte));
+    }
+    at_ += pace;
+    if (__builtin_expect(at_ >= run_end_, false)) {
+      at_ = run_end_ + gap_;
+      run_end_ += stride_;
+    }
+  }
+
  private:
   static constexpr int kRunsAhead = 16;
 
@@ -56,11 +72,11 @@ class Lookahead {
   int64_t pace_ = 0;
 };
 
-// Fetches the same bytes of many rows, a slice at a time.
-class RowFetcher {
+// Prefetches the same bytes of many rows, a slice at a time.
+class RowPrefetcher {
  public:
-  MOE_INLINE RowFetcher(const void* const* rows, int64_t first, int64_t bytes, int slices,
-                        bool to_write)
+  MOE_INLINE RowPrefetcher(const void* const* rows, int64_t first, int64_t bytes, int slices,
+                           bool to_write)
       : rows_(rows),
         at_(first),
         end_(first + bytes),

@@ -4,15 +4,22 @@
 #include <immintrin.h>
 
 #define MOE_VECTOR_BYTES 32
+#define MOE_HAS_INT16_PAIRS
 #include "cpu/simd/types.h"
 
 namespace moe::cpu {
 namespace {
 
-constexpr int kTileRows = 6;
-constexpr int kTileVectors = 2;
+constexpr int kMicroRows = 6;
+constexpr int kMicroVectors = 2;
 
 MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+MOE_INLINE Ints multiply_add(Int16Pairs a, Int16Pairs b, Ints c) {
+  c += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(c));  // or GCC reorders the additions, and runs out of registers
+  return c;
+}
 
 MOE_INLINE Words widen(Shorts values) { return Words(_mm256_cvtepu16_epi32(__m128i(values))); }
 MOE_INLINE Shorts widen(Bytes values) {
@@ -23,7 +30,17 @@ MOE_INLINE Shorts narrow(Words values) {
                                  _mm256_extracti128_si256(__m256i(values), 1)));
 }
 
-MOE_INLINE Words cycle_shorts(const uint8_t* eight, int) { return widen(read<Shorts>(eight)); }
+MOE_INLINE Shorts half_of(Words pairs, int half) {
+  const __m128i unzip = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+  const __m256i halves = _mm256_permute4x64_epi64(
+      _mm256_shuffle_epi8(__m256i(pairs), _mm256_broadcastsi128_si256(unzip)), 0xd8);
+  return Shorts(half ? _mm256_extracti128_si256(halves, 1) : _mm256_castsi256_si128(halves));
+}
+
+// Half a vector from each address.
+MOE_INLINE Words load_halves(const void* low, const void* high) {
+  return Words(_mm256_set_m128i(read<__m128i>(high), read<__m128i>(low)));
+}
 
 MOE_INLINE Floats from_float16(Shorts values) { return _mm256_cvtph_ps(__m128i(values)); }
 MOE_INLINE Shorts to_float16(Floats values) {

@@ -9,8 +9,8 @@
 namespace moe::cpu {
 namespace {
 
-constexpr int kTileRows = 5;
-constexpr int kTileVectors = 4;
+constexpr int kMicroRows = 5;
+constexpr int kMicroVectors = 4;
 
 MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
@@ -20,9 +20,7 @@ MOE_INLINE Shorts widen(Bytes values) {
 }
 MOE_INLINE Shorts narrow(Words values) { return vmovn_u32(values); }
 
-MOE_INLINE Words cycle_shorts(const uint8_t* eight, int first) {
-  return widen(read<Shorts>(eight + first % 8 * 2));
-}
+MOE_INLINE Shorts half_of(Words pairs, int half) { return narrow(pairs >> 16 * half); }
 
 MOE_INLINE Floats from_float16(Shorts values) { return vcvt_f32_f16(float16x4_t(values)); }
 MOE_INLINE Shorts to_float16(Floats values) { return Shorts(vcvt_f16_f32(values)); }
@@ -32,10 +30,6 @@ MOE_INLINE Shorts to_float16(Floats values) { return Shorts(vcvt_f16_f32(values)
 
 MOE_INLINE Floats multiply_add(ShortPairs a, ShortPairs b, Floats c) {
   return vbfdotq_f32(c, vreinterpretq_bf16_u16(a), vreinterpretq_bf16_u16(b));
-}
-
-MOE_INLINE ShortPairs to_pairs(Floats low, Floats high) {
-  return vreinterpretq_u16_bf16(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(low), high));
 }
 #endif
 

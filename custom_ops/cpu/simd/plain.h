@@ -8,9 +8,9 @@
 namespace moe::cpu {
 namespace {
 
-// The sums that a product keeps in registers.
-constexpr int kTileRows = 3;
-constexpr int kTileVectors = 4;
+// The micro-kernel's accumulators: rows, and vectors of columns.
+constexpr int kMicroRows = 3;
+constexpr int kMicroVectors = 4;
 
 MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
@@ -18,10 +18,8 @@ MOE_INLINE Words widen(Shorts values) { return __builtin_convertvector(values, W
 MOE_INLINE Shorts widen(Bytes values) { return __builtin_convertvector(values, Shorts); }
 MOE_INLINE Shorts narrow(Words values) { return __builtin_convertvector(values, Shorts); }
 
-// Lane i gets number (first + i) % 8 of eight 16-bit words. `first` is a multiple of kLanes.
-MOE_INLINE Words cycle_shorts(const uint8_t* eight, int first) {
-  return widen(read<Shorts>(eight + first % 8 * 2));
-}
+// The low (0) or high (1) 16 bits of each lane.
+MOE_INLINE Shorts half_of(Words pairs, int half) { return narrow(pairs >> 16 * half); }
 
 MOE_INLINE Floats from_float16(Shorts values) {
   const Words bits = widen(values), size = (bits & 0x7fff) << 13;

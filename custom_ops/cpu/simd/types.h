@@ -10,7 +10,13 @@
 
 // For lambdas in inner loops, whose arguments must stay in registers.
 #define MOE_INLINE_LAMBDA __attribute__((always_inline))
-#define MOE_UNROLL _Pragma("GCC unroll 32")
+#define MOE_UNROLL _Pragma("GCC unroll 64")
+
+#ifdef __aarch64__
+#define MOE_VECTOR_REGISTER "w"
+#else
+#define MOE_VECTOR_REGISTER "v"
+#endif
 
 namespace moe::cpu {
 namespace {
@@ -22,7 +28,9 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+// Two 16-bit values in each 32-bit lane.
 using ShortPairs = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Int16Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};

@@ -44,14 +44,74 @@ MOE_INLINE Floats odd_lanes(Floats low, Floats high) {
   return __builtin_shuffle(low, high, kLaneNumbers<Ints> * 2 + 1);
 }
 
-// Gives every lane the combination of all lanes.
-template <class Vector, class Combine>
+template <class Vector>
+MOE_INLINE Vector add(Vector a, Vector b) {
+  return a + b;
+}
+
+// Gives every lane the combination of all lanes, or of the kCount in its part of the vector.
+template <int kCount = kLanes, class Vector, class Combine>
 MOE_INLINE Vector across_lanes(Vector values, Combine combine) {
   MOE_UNROLL
-  for (int distance = 1; distance < kLanes; distance *= 2) {
+  for (int distance = 1; distance < kCount; distance *= 2) {
     values = combine(values, __builtin_shuffle(values, kLaneNumbers<Ints> ^ distance));
   }
   return values;
+}
+
+// Transposition
+
+// Of each span of 128 bits, or of two runs if that is more, interleaves the low (0) or high (1)
+// half's runs of kWidth lanes. The types make GCC choose one plain instruction for it.
+template <int kWidth>
+MOE_INLINE Words zip(Words a, Words b, int half) {
+  using Longs = uint64_t __attribute__((vector_size(sizeof(Words))));
+  using Vector = std::conditional_t<kWidth == 1, Words, Longs>;
+  constexpr unsigned kSize = kWidth == 1 ? 1 : 2, kRun = kWidth / kSize,
+                     kSpan = max(4, 2 * kWidth) / kSize;
+  const Vector lane = kLaneNumbers<Vector>, run = lane % kSpan / kRun;
+  const Vector source = lane / kSpan * kSpan + half * kSpan / 2 + run / 2 * kRun + lane % kRun;
+  return Words(__builtin_shuffle(Vector(a), Vector(b), source + run % 2 * (kLanes / kSize)));
+}
+
+template <int kWidth, int kWords>
+MOE_INLINE void zip_all(Words (&words)[kWords]) {
+  if constexpr (kWidth < kWords) {
+    MOE_UNROLL
+    for (int w = 0; w < kWords; ++w) {
+      if (w & kWidth) continue;
+      const Words low = words[w], high = words[w + kWidth];
+      words[w] = zip<kWidth>(low, high, 0);
+      words[w + kWidth] = zip<kWidth>(low, high, 1);
+    }
+    zip_all<2 * kWidth>(words);
+  }
+}
+
+// Lane i of words[w] becomes the w-th 32-bit word of row i. Rows lie in sets of kSet, which are
+// kSet * stride bytes apart, and within a set kGap bytes apart.
+template <int kSet, int kGap, int kWords>
+MOE_INLINE void load_transposed(const uint8_t* rows, int64_t stride, Words (&words)[kWords]) {
+  MOE_UNROLL
+  for (int i = 0; i < kWords; ++i) {
+    const uint8_t* row = rows + i % kSet * kGap;
+    static_assert(kWords == kLanes || kWords == kLanes / 2);
+    if constexpr (kWords == kLanes) words[i] = read<Words>(row);
+#if MOE_VECTOR_BYTES > 16
+    if constexpr (kWords < kLanes) words[i] = load_halves(row, row + kWords * stride);
+#endif
+    if ((i + 1) % kSet) continue;
+    rows += kSet * stride;
+    // Or GCC computes every address first, and spills them to vector registers.
+    asm("" : "+r"(rows), "+" MOE_VECTOR_REGISTER(words[i]));
+  }
+  zip_all<1>(words);
+  MOE_UNROLL
+  for (int w = 0; w < kWords; w += 4) {  // the first two rounds leave each middle pair swapped
+    const Words second = words[w + 2];
+    words[w + 2] = words[w + 1];
+    words[w + 1] = second;
+  }
 }
 
 // Loads and stores
@@ -92,6 +152,11 @@ MOE_INLINE void for_each_vector(int64_t count, Body body) {
   if (index < count) body(index, static_cast<int>(count % kLanes));
 }
 
+template <class T>
+constexpr DType kDTypeOf = std::is_same_v<T, BFloat16>  ? DType::kBFloat16
+                           : std::is_same_v<T, Float16> ? DType::kFloat16
+                                                        : DType::kFloat32;
+
 // Calls body with a value of the type that an activation dtype stands for.
 template <class Body>
 MOE_INLINE void with_type(DType dtype, Body body) {
@@ -106,7 +171,7 @@ MOE_INLINE void with_type(DType dtype, Body body) {
 MOE_INLINE Floats exp_of_negative(Floats x) {
   constexpr float kLowest = -87.3f, kRounder = 0x1.8p23f;
   const Floats bounded = max(x, splat(kLowest));
-  // x = n ln 2 + r, with ln 2 in two parts so that the first product is exact.
+  // x = n ln 2 + r, with ln 2 in two parts so that the first GEMM is exact.
   const Floats shifted = multiply_add(bounded, splat(1.44269504f), splat(kRounder));
   const Floats n = shifted - kRounder;
   const Floats r =

@@ -37,7 +37,8 @@ void run(const ExpertsTask& task, Workspace& workspace) {
     }
   }
 
-  Pipeline pipeline{task.weights, {}, task.input, task.output, uses.data(), task.addend};
+  Pipeline pipeline{task.weights,         {},          task.input, task.output,
+                    task.batch_invariant, uses.data(), task.addend};
   for (int expert = 0; expert < choices.local_experts; ++expert) {
     const int64_t count = order.start(expert + 1) - order.start(expert);
     if (count > 0) pipeline.spans.push_back({expert, order.start(expert), count});

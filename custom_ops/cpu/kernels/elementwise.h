@@ -1,4 +1,4 @@
-// The kernels that pass once along a row.
+// The kernels that pass once along a row: the GEMMs' epilogues, the reduction and quantisation.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -11,55 +11,56 @@ struct ActivationMath {
   MOE_INLINE static Floats times_sigmoid(Floats x, Floats z) { return x * sigmoid(z); }
 };
 
-// Here and below, the product is a copy that no store can alias.
+// Here and below, `gemm` is passed by value so that no store can alias it.
 template <class T, class Formula>
-void activate_rows(const Product product) {
-  const Activation activation = product.weights.activation;
-  for (int row = 0; row < product.rows; ++row) {
-    T* result = static_cast<T*>(product.results[row]);
-    const auto sums = [&](int half, int column)
-                          MOE_INLINE_LAMBDA { return load(product.sums_at(row, half, column)); };
+void activate_rows(const Gemm gemm) {
+  const Activation activation = gemm.weights.activation;
+  for (int row = 0; row < gemm.rows; ++row) {
+    T* result = static_cast<T*>(gemm.results[row]);
+    const auto column_at = [&](int half, int column) MOE_INLINE_LAMBDA {
+      return load(gemm.accumulators_at(row, half, column));
+    };
     const auto apply = [&](auto... operands) MOE_INLINE_LAMBDA {
       return Formula::template apply<ActivationMath>(operands..., activation.parameters);
     };
     if constexpr (!kIsGated<Formula>) {
-      for_each_vector(product.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
-        store(result + i, apply(sums(0, i)), lanes);
+      for_each_vector(gemm.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
+        store(result + i, apply(column_at(0, i)), lanes);
       });
     } else if (activation.layout == GateLayout::kHalves) {
-      for_each_vector(product.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
-        store(result + i, apply(sums(0, i), sums(1, i)), lanes);
+      for_each_vector(gemm.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
+        store(result + i, apply(column_at(0, i), column_at(1, i)), lanes);
       });
     } else {
-      for_each_vector(product.columns / 2, [&](int i, int lanes) MOE_INLINE_LAMBDA {
-        const Floats low = sums(0, 2 * i), high = sums(0, 2 * i + kLanes);
+      for_each_vector(gemm.columns / 2, [&](int i, int lanes) MOE_INLINE_LAMBDA {
+        const Floats low = column_at(0, 2 * i), high = column_at(0, 2 * i + kLanes);
         store(result + i, apply(even_lanes(low, high), odd_lanes(low, high)), lanes);
       });
     }
   }
 }
 
-void activate(const Product& product) {
-  with_type(product.weights.dtype, [&](auto type) {
-    with_formula(product.weights.activation,
-                 [&](auto formula) { activate_rows<decltype(type), decltype(formula)>(product); });
+void activate(const Gemm& gemm) {
+  with_type(gemm.weights.dtype, [&](auto type) {
+    with_formula(gemm.weights.activation,
+                 [&](auto formula) { activate_rows<decltype(type), decltype(formula)>(gemm); });
   });
 }
 
 template <class From, class To>
-void add_term_as(const Product product, const Term term) {
+void add_term_as(const Gemm gemm, const Term term) {
   const auto* earlier = static_cast<const From*>(term.earlier);
-  for_each_vector(product.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
-    const Floats sum = multiply_add(splat(term.weight), load(product.sums_at(term.row, 0, i)),
+  for_each_vector(gemm.columns, [&](int i, int lanes) MOE_INLINE_LAMBDA {
+    const Floats sum = multiply_add(splat(term.weight), load(gemm.accumulators_at(term.row, 0, i)),
                                     earlier ? load(earlier + i, lanes) : Floats{});
     store(static_cast<To*>(term.result) + i, sum, lanes);
   });
 }
 
-void add_term(const Product& product, const Term& term) {
+void add_term(const Gemm& gemm, const Term& term) {
   with_type(term.earlier_dtype, [&](auto from) {
     with_type(term.result_dtype,
-              [&](auto to) { add_term_as<decltype(from), decltype(to)>(product, term); });
+              [&](auto to) { add_term_as<decltype(from), decltype(to)>(gemm, term); });
   });
 }
 

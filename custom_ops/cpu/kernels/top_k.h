@@ -63,7 +63,7 @@ void softmax(const float* logits, int count, float* probabilities) {
     store(probabilities + index, power);
     sum += power;
   });
-  sum = max(across_lanes(sum, [](Floats a, Floats b) { return a + b; }), splat(1));
+  sum = max(across_lanes(sum, add<Floats>), splat(1));
   for (int i = 0; i < count; i += kLanes) store(probabilities + i, load(probabilities + i) / sum);
 }
 
@@ -73,9 +73,9 @@ Floats sqrt_softplus(Floats x) {
   return values;
 }
 
-class Router {
+class TopK {
  public:
-  explicit Router(const RouteTask& task) : task_(task) {}
+  explicit TopK(const RouteTask& task) : task_(task) {}
 
   void route(int64_t token) {
     const float* logits = task_.logits + token * task_.experts;
@@ -176,8 +176,8 @@ class Router {
 };
 
 void route(const RouteTask& task, int64_t first_token, int64_t end_token) {
-  Router router(task);
-  for (int64_t token = first_token; token < end_token; ++token) router.route(token);
+  TopK top_k(task);
+  for (int64_t token = first_token; token < end_token; ++token) top_k.route(token);
 }
 
 }  // namespace

@@ -31,7 +31,8 @@ std::vector<RowSpan> spans_of(const FfnTask& task) {
 }  // namespace
 
 void run(const FfnTask& task, Workspace& workspace) {
-  const Pipeline pipeline{task.weights, spans_of(task), task.input, task.output};
+  const Pipeline pipeline{task.weights, spans_of(task), task.input, task.output,
+                          task.batch_invariant};
   if (task.layout != RowLayout::kPadded) {
     const int64_t row_bytes = task.weights.hidden() * size_of(task.weights.dtype);
     const int64_t used = pipeline.spans.back().first + pipeline.spans.back().count;

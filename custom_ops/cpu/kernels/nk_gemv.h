@@ -1,0 +1,133 @@
+// GemmKernel::kGemv: a few rows times [N,K] weights, which are read in the order of their
+// addresses.
+//
+// A vector runs along K, and its lanes are added at the column's end. That order of summation is
+// this kernel's own. The weights are decoded where they lie, and the inputs are permuted to match.
+#pragma once
+
+#include "cpu/kernels/nk_panel.h"
+#include "cpu/kernels/prefetch.h"
+
+namespace moe::cpu {
+namespace {
+
+template <class Decoder, class Math>
+class NkGemv {
+  using Operand = typename Math::Operand;
+  // A step takes one vector of each column, or of each two if a turn is only half a vector.
+  static constexpr int kStepWords =
+      Decoder::kInterleaved > 1 ? min(kLanes, kInterleavedRun* Decoder::kBits / 32) : kLanes;
+  static constexpr int kVectorColumns = kLanes / kStepWords;
+  static constexpr int kWordDepth = 32 / Decoder::kBits, kStepDepth = kStepWords * kWordDepth;
+  static_assert(kVectorColumns <= 2 && kStepDepth <= kLeastGroupSize);
+
+  // One row's inputs to a step, in the lanes of their weights. They lie as [steps, rows].
+  struct FloatStep {
+    Operand operands[kWordDepth / Math::kDepth];
+  };
+  struct IntegerStep : FloatStep {
+    Int16Math::Group group;
+  };
+
+ public:
+  using Step = std::conditional_t<kIsInteger<Math>, IntegerStep, FloatStep>;
+
+  static size_t scratch_bytes(int64_t depth, int rows) {
+    return ceil_div(depth, kStepDepth) * rows * sizeof(Step);
+  }
+
+  static void permute_inputs(const PackedInputs<Math>* packed, int rows, int depth, int segment,
+                             Step* step) {
+    for (int k = 0; k < depth; k += kStepDepth) {
+      for (int row = 0; row < rows; ++row, ++step) {
+        const auto& inputs = packed[k / kSliceDepth<Math> * rows + row];
+        const auto* values = inputs.values + k % kSliceDepth<Math>;
+        MOE_UNROLL
+        for (int i = 0; i < kWordDepth; i += Math::kDepth) {
+          Words lanes{};
+          MOE_UNROLL
+          for (int lane = 0; lane < kLanes; ++lane) {
+            lanes[lane] = read<uint32_t>(values + Decoder::input_of(lane % kStepWords, i));
+          }
+          step->operands[i / Math::kDepth] = Operand(lanes);
+        }
+        if constexpr (kIsInteger<Math>) {
+          step->group = inputs.group_at(k & -segment);
+          if (k & (segment - 1)) step->group.offset = 0;  // it counts once
+        }
+      }
+    }
+  }
+
+  // Takes up to kColumnUnit columns.
+  template <int kRows>
+  static void multiply(const Panel panel, const Step* inputs) {
+    // One stream of weights is fastest, but two halve the loads of inputs.
+    constexpr int kColumns = max(Decoder::kInterleaved, min(kRows, 2));
+    constexpr int kVectors = kColumns / kVectorColumns;
+    const int columns = min(panel.columns, kColumnUnit);
+    const int lead = round_up(ceil_div(kLeadBytes, bytes_of<Decoder>(panel.depth)), kColumns);
+
+    for (int column = 0; column < columns; column += kColumns) {
+      const uint8_t* weights[kVectors];
+      MOE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {  // past the edge, the last column stands in
+        const int own = min(column + v * kVectorColumns, columns - kVectorColumns);
+        weights[v] = panel.weights + offset_of<Decoder>(own, 0, panel.stride);
+      }
+      const uint8_t* ahead = weights[0] + lead * panel.stride;
+      Floats totals[kRows][kVectors] = {};
+      const Step* steps = inputs;
+      const auto step = [&](int k, int bytes) MOE_INLINE_LAMBDA {
+        MOE_UNROLL
+        for (int v = 0; v < kVectors; ++v, ahead += sizeof(Words)) {
+          __builtin_prefetch(ahead);
+          Words words{};
+          __builtin_memcpy(&words, weights[v] + offset_of<Decoder>(0, k, 0), bytes);
+          const float* scales = panel.scales_at(k) + column + v * kVectorColumns;
+          MOE_UNROLL
+          for (int row = 0; row < kRows; ++row) add_step(words, steps[row], scales, totals[row][v]);
+        }
+        steps += kRows;
+      };
+      int k = 0;
+      for (; k + kStepDepth <= panel.depth; k += kStepDepth) step(k, sizeof(Words));
+      if (k < panel.depth) step(k, bytes_of<Decoder>(panel.depth - k));
+
+      MOE_UNROLL
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        const int row = i / kVectors, v = i % kVectors;
+        const Floats sums = across_lanes<kStepWords>(totals[row][v], add<Floats>);
+        float* to = panel.accumulators + row * kColumnUnit + column + v * kVectorColumns;
+        MOE_UNROLL
+        for (int c = 0; c < kVectorColumns; ++c) to[c] += sums[c * kStepWords];
+      }
+    }
+  }
+
+ private:
+  // Each step sums from zero, so that none waits for the multiplications of the one before.
+  MOE_INLINE static void add_step(Words words, const Step& inputs, const float* scales,
+                                  Floats& total) {
+    typename Math::Accumulator sum{};
+    if constexpr (kIsInteger<Math>) {
+      sum = kLaneNumbers<Ints> % kStepWords == 0 ? Ints{} + inputs.group.offset : 0;
+    }
+    MOE_UNROLL
+    for (int i = 0; i < kWordDepth; i += Math::kDepth) {
+      const Operand weights = Decoder::template operand<Math>(&words, Decoder::input_of(0, i));
+      sum = multiply_add(weights, inputs.operands[i / Math::kDepth], sum);
+    }
+    if constexpr (kHasScales<Decoder>) {
+      Floats scale =
+          kLaneNumbers<Ints> < kStepWords ? splat(scales[0]) : splat(scales[kVectorColumns - 1]);
+      if constexpr (kIsInteger<Math>) scale *= inputs.group.scale;
+      total = multiply_add(__builtin_convertvector(sum, Floats), scale, total);
+    } else {
+      total += sum;
+    }
+  }
+};
+
+}  // namespace
+}  // namespace moe::cpu
