@@ -14,8 +14,8 @@ import safetensors.numpy
 from support.checks import assert_rows_close, assert_same_bits
 from support.layers import LATER_OPTIONS, array, tensor
 from support.problems import BF16, FP8, FP16, FP32, floats, ints
+from support.ranks import free_port
 from support.stored import StoredItem, unpack
-from test_processes import free_port
 
 from fastdeploy_moe import FusedMoE
 from fastdeploy_moe.distributed import balanced_placement

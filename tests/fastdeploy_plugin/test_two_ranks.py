@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from distributed.test_processes import run_ranks
+from support.ranks import run_ranks
 
 EACH_RANK = """
 import os, sys
