@@ -107,6 +107,24 @@ def has_values(tensor: Any) -> bool:
     return bool(tensor._is_initialized())
 
 
+def eagerly() -> Any:
+    """A context in which ops run at once, even while a graph is traced."""
+    return contextlib.nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard()
+
+
+def hook_tables(layer: Any) -> tuple[Any, ...]:
+    return layer._forward_pre_hooks, layer._forward_post_hooks
+
+
+def buffer_table(layer: Any) -> Any:
+    return layer._buffers
+
+
+def nested_parameters(layers: Any, sublayers: Any, name: str) -> list[Any]:
+    """Each `layer.sublayer.name` or None, several times faster than by getattr."""
+    return [layer._sub_layers[sub]._parameters.get(name) for layer in layers for sub in sublayers]
+
+
 class Parameter(EagerParamBase):
     """A parameter that can stay out of a layer's casts, and can refuse a distributed checkpoint."""
 

@@ -22,7 +22,7 @@ class Library(Protocol):
 
 
 # By the package that a model's base class comes from. Each is imported only when it is needed.
-_LIBRARIES = {"torch": "transformers"}
+_LIBRARIES = {"paddle": "paddleformers", "torch": "transformers"}
 
 
 def _library_of(model: Any) -> Library:
