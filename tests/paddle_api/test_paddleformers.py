@@ -114,30 +114,26 @@ def forbid_own_experts(model):
         layer.register_forward_pre_hook(fail)
 
 
-@pytest.fixture
-def deepseek_decodes(monkeypatch):
-    """Its rotary embedding squeezes away the axis of a single token."""
-    module = model_module("deepseek_v3")
-    rotate = module.apply_rotary_pos_emb
-
-    def repaired(q, k, cos, sin, *_):
-        return rotate(q, k, *(t.reshape([-1, q.shape[1], 1, q.shape[3]]) for t in (cos, sin)), None)
-
-    monkeypatch.setattr(module, "apply_rotary_pos_emb", repaired)
+# PaddleFormers 1.2 cannot generate with DeepSeek, converted or not: its attention fails on a cache.
+@pytest.mark.parametrize(("model_type", "fallback"), [f for f in FORMS if f[0] != "deepseek_v3"])
+def test_same_tokens(model_type, fallback):
+    model = build(model_type, fd_fallback=fallback)
+    generate = partial(model.generate, paddle.to_tensor(TOKENS), max_new_tokens=6)
+    expected = generate()[0].tolist()
+    forbid_own_experts(convert(model))
+    assert generate()[0].tolist() == expected
 
 
 @each_form
-def test_same_logits_tokens_and_state(model_type, fallback, deepseek_decodes):
+def test_same_logits_and_state(model_type, fallback):
     model = build(model_type, fd_fallback=fallback)
-    generate = partial(model.generate, paddle.to_tensor(TOKENS), max_new_tokens=6)
-    expected, tokens = logits(model), generate()[0].tolist()
+    expected = logits(model)
     state = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
     parameters = list(map(id, model.parameters()))
 
     assert convert(model) is model
     forbid_own_experts(model)
     assert_same_logits(logits(model), expected)
-    assert generate()[0].tolist() == tokens
     assert_same_state(model, state)
     assert list(map(id, model.parameters())) == parameters
 
