@@ -24,7 +24,7 @@ PROMPT = torch.tensor([[5, 17, 99, 3, 42, 8, 64]])
 def manual_table():
     """For each model type, the first cell of its row."""
     page = (DOCS / "models.md").read_text("utf-8")
-    rows = re.findall(r"^\| (.+?) \| (\d+) \| (.+?) \|$", page, re.M)
+    rows = re.findall(r"^\| ([^|]+) \| (\d+) \| ([^|]+) \|$", page, re.M)
     assert all(len(types.split(", ")) == int(count) for _, count, types in rows)
     return {name: verdict for verdict, _, types in rows for name in types.split(", ")}
 
