@@ -4,15 +4,76 @@
 // every call takes longer than the ops that fill them.
 #pragma once
 
-#include <cstddef>
+#include <algorithm>
+#include <cstdlib>
 #include <memory>
+#include <mutex>
+
+#include "cpu/memory.h"
 
 namespace moe::cpu {
 
-// malloc already keeps most blocks that are smaller.
-inline constexpr size_t kLeastPooledBytes = 2 << 20;
+// Nobody waits for its lock, since a forked child may inherit that locked. It has no destructor,
+// since a tensor may outlive this library's statics.
+class BufferPool {
+ public:
+  // malloc already keeps most blocks that are smaller.
+  static constexpr size_t kLeastBytes = kHugePage;
 
-// Throws std::bad_alloc. Any thread may release the buffer.
-std::shared_ptr<void> pooled_buffer(size_t bytes);
+  // Throws std::bad_alloc. Any thread may release the buffer.
+  static std::shared_ptr<void> take(size_t bytes) {
+    static BufferPool pool;
+    const Buffer buffer = pool.acquire(round_up(bytes, kHugePage));
+    return {buffer.data, [buffer](void*) { pool.release(buffer); }};
+  }
+
+ private:
+  static constexpr int kMaxIdleBuffers = 8;
+  static constexpr size_t kMaxIdleBytes = size_t{2} << 30;
+
+  struct Buffer {
+    void* data;
+    size_t bytes;
+  };
+
+  Buffer acquire(size_t bytes) {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    for (int i = lock ? idle_count_ : 0; i-- > 0;) {
+      if (idle_[i].bytes >= bytes && idle_[i].bytes <= bytes + bytes / 2) return remove_idle(i);
+    }
+    void* data = std::aligned_alloc(kHugePage, bytes);
+    while (!data && lock && idle_count_ > 0) {
+      std::free(remove_idle(0).data);
+      data = std::aligned_alloc(kHugePage, bytes);
+    }
+    if (!data) throw std::bad_alloc();
+    prefer_huge_pages(data, bytes);
+    return {data, bytes};
+  }
+
+  void release(Buffer buffer) {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock || buffer.bytes > kMaxIdleBytes) return std::free(buffer.data);
+    while (idle_count_ == kMaxIdleBuffers || idle_bytes_ + buffer.bytes > kMaxIdleBytes) {
+      std::free(remove_idle(0).data);
+    }
+    // The pages stay mapped, but the system may take them if it runs short.
+    madvise(buffer.data, buffer.bytes, MADV_FREE);
+    idle_[idle_count_++] = buffer;
+    idle_bytes_ += buffer.bytes;
+  }
+
+  Buffer remove_idle(int index) {
+    const Buffer buffer = idle_[index];
+    std::copy(idle_ + index + 1, idle_ + idle_count_--, idle_ + index);
+    idle_bytes_ -= buffer.bytes;
+    return buffer;
+  }
+
+  std::mutex mutex_;
+  Buffer idle_[kMaxIdleBuffers] = {};  // the oldest first
+  int idle_count_ = 0;
+  size_t idle_bytes_ = 0;
+};
 
 }  // namespace moe::cpu

@@ -26,8 +26,9 @@ paddle::Tensor empty(const phi::DeviceContext& context, const Shape& shape,
   auto tensor = std::make_shared<phi::DenseTensor>();
   tensor->Resize(common::DDim(shape.begin(), shape.rank()));
   const size_t bytes = tensor->numel() * phi::SizeOf(dtype);
-  if (bytes >= cpu::kLeastPooledBytes && context.GetPlace().GetType() == phi::AllocationType::CPU) {
-    const auto buffer = cpu::pooled_buffer(bytes);
+  if (bytes >= cpu::BufferPool::kLeastBytes &&
+      context.GetPlace().GetType() == phi::AllocationType::CPU) {
+    const auto buffer = cpu::BufferPool::take(bytes);
     tensor->set_type(dtype);
     tensor->ResetHolder({new phi::Allocation(buffer.get(), bytes, context.GetPlace()),
                          [buffer](phi::Allocation* allocation) { delete allocation; }});

@@ -27,7 +27,6 @@ def test_an_outlier_that_the_weights_ignore_costs_no_accuracy(matrix_backend, to
     verify(matrix_backend, "moe_experts", arguments)
 
 
-@pytest.mark.backends("paddle-cpu")
 def test_a_large_output_takes_the_pages_of_a_released_one(backend):
     arguments = Problem(2100, 4096, 8, experts=2, top_k=2).arguments("moe_expert_dispatch")
     tensors = {

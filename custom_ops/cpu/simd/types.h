@@ -10,7 +10,11 @@
 
 // For lambdas in inner loops, whose arguments must stay in registers.
 #define MOE_INLINE_LAMBDA __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+#define MOE_UNROLL  // or the instrumented kernels take minutes to compile
+#else
 #define MOE_UNROLL _Pragma("GCC unroll 64")
+#endif
 
 #ifdef __aarch64__
 #define MOE_VECTOR_REGISTER "w"

@@ -10,10 +10,24 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/headeronly/version.h>
 
+#include "cpu/buffer_pool.h"
 #include "dlpack/framework.h"
 
 namespace moe {
 namespace {
+
+struct PooledAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    if (bytes < cpu::BufferPool::kLeastBytes) return c10::GetCPUAllocator()->allocate(bytes);
+    using Buffer = std::shared_ptr<void>;
+    auto* buffer = new Buffer(cpu::BufferPool::take(bytes));
+    return {buffer->get(), buffer, [](void* held) { delete static_cast<Buffer*>(held); }, at::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+} pooled_allocator;
 
 using Modes = c10::impl::TorchDispatchModeTLS;
 
@@ -106,7 +120,7 @@ class TorchFramework final : public Framework {
       return at::empty(sizes, at::device(*device_).dtype(dtype));
     }
     c10::Allocator* allocator =
-        cuda ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
+        cuda ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : &pooled_allocator;
     const c10::DispatchKeySet keys(cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
     return at::detail::empty_generic(sizes, allocator, keys, dtype, std::nullopt);
   }
