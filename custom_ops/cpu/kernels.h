@@ -11,9 +11,9 @@ inline constexpr int kCacheLine = 64;
 inline constexpr int kColumnUnit = 64;
 inline constexpr int kMaxBlockRows = 192;
 
-// Limits on Gemm::k_block.
+// Limits on Gemm::k_block, for [K,N] and for [N,K] weights.
 inline constexpr int kMaxKnDepth = 128;
-inline constexpr int kNkDepthUnit = 512;  // of which it is a multiple
+inline constexpr int kNkDepthUnit = 512;  // k_block is a multiple
 inline constexpr int kMaxNkDepth = 8192;
 inline constexpr int kMaxPackedInputs = 256 << 10;  // with [N,K]: rows times k_block
 

@@ -46,7 +46,7 @@ class GemmKn {
   static void multiply(const Gemm& gemm) {
     const int64_t inputs = gemm.matrix.inputs;
     const auto depth_at = [&](int64_t first) -> int {
-      // Nothing has fetched the first K block, so it is packed short.
+      // Nothing has fetched the first K block, so it is kept short.
       return min<int64_t>(min(gemm.k_block, first ? kMaxKnDepth : 32), inputs - first);
     };
     for (int64_t first = 0; first < inputs; first += depth_at(first)) {
@@ -79,7 +79,7 @@ class GemmKn {
     const int64_t steps =
         ceil_div(gemm.rows, kMicroRows) * panels * ceil_div(block.depth, Math::kDepth);
     prefetcher.spread<kStepBytes>(block.next_depth * run, steps);
-    // The rows' inputs to the next K block are needed next, or after the last one their results.
+    // Also prefetch the next K block's inputs or, during the last, the results.
     const int slices = panels * gemm.halves;
     RowPrefetcher row_prefetcher =
         block.next_depth ? RowPrefetcher(gemm.inputs, end * sizeof(T), block.next_depth * sizeof(T),

@@ -26,7 +26,7 @@ from .runners import Batch
 from .worker import Worker
 
 TURNS = 5
-TOKENS_TO_ROTATE = 256
+TOKENS_TO_ROTATE = 64
 # Small layers rotate among copies, so that their weights never come from a cache.
 WEIGHT_BYTES_TO_ROTATE = 600 << 20
 # PyTorch's loop, which sums in 16 bits, comes close to this.
