@@ -1,31 +1,49 @@
-"""Where a rank's tokens go in all-to-all mode, and where their results come back."""
+"""Where a rank's tokens go in all-to-all mode, when the host may read the routing."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 import numpy as np
 
 from .._arrays import Array
+from .shards import Shard
+
+
+class Destinations:
+    """The rank that computes each slot of one rank's tokens."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._source, self._replicas = shard.rank, shard.replicas
+        experts = range(shard.config.num_experts)
+        self._first_holders = np.array([shard.holders(expert)[0] for expert in experts])
+
+    def of(self, topk_idx: Array, batch_invariant: bool) -> Array:
+        """Like topk_idx, with -1 for a slot that names no expert."""
+        known = (topk_idx >= 0) & (topk_idx < len(self._first_holders))
+        ranks = np.where(known, self._first_holders.take(topk_idx, mode="clip"), -1)
+        for expert, holders in self._replicas.items():
+            token, slot = np.nonzero(topk_idx == expert)
+            # Each source starts at another replica, or short batches would all go to the first.
+            turn = slot if batch_invariant else np.arange(len(slot)) + self._source
+            ranks[token, slot] = np.take(holders, turn % len(holders))
+        return ranks
 
 
 class Itinerary:
-    """A token travels once to each rank that owns any of its experts.
+    """A token travels once to each rank that computes any of its slots.
 
     Rows travel, and return, in the order of their destination and then of their token.
     """
 
-    def __init__(self, topk_idx: Array, owners: Sequence[int], ranks: int) -> None:
-        tokens, top_k = topk_idx.shape
-        token, slot = np.nonzero((topk_idx >= 0) & (topk_idx < len(owners)))
-        destination = np.array(owners)[topk_idx[token, slot]]
-        trips, first_slots = np.unique(destination * tokens + token, return_index=True)
+    def __init__(self, topk_idx: Array, destinations: Array, ranks: int) -> None:
+        goes_to = destinations == np.arange(ranks)[:, None, None]  # [ranks,T,k]
+        rank_of_row, token_of_row = goes_to.any(2).nonzero()
+        slots = goes_to[rank_of_row, token_of_row]
 
-        self.token_of_row: Array = token[first_slots]
-        self.rows_per_rank: list[int] = np.bincount(
-            destination[first_slots], minlength=ranks
-        ).tolist()
+        self.token_of_row: Array = token_of_row
+        self.rows_per_rank: Array = np.bincount(rank_of_row, minlength=ranks)
+        # A row names only the experts that its destination is to compute, which may hold others.
+        self.ids_of_row: Array = np.where(slots, topk_idx[token_of_row], -1).astype(np.int32)
         # [k,T], for moe_expert_reduce. A row answers all the slots that went to its rank, so only
         # the first of them names it.
-        self.row_of_slot: Array = np.full((top_k, tokens), -1, np.int32)
-        self.row_of_slot[slot[first_slots], self.token_of_row] = np.arange(len(trips))
+        self.row_of_slot: Array = np.full(topk_idx.shape[::-1], -1, np.int32)
+        self.row_of_slot[slots.argmax(1), token_of_row] = np.arange(len(slots))

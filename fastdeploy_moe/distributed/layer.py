@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import numbers
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,17 +12,36 @@ import paddle
 
 from .._arrays import Array
 from .._bindings import Tensor
-from .._bindings.paddle_private import Layer, keep_failed_program
+from .._bindings.paddle_private import Layer, amp_is_on, keep_failed_program
 from ..config import OPTIONS, PARAMETERS, ROUTER_PARAMETERS, LayerConfig, dtype_name
 from ..layer import FusedMoE
 from ..layer.fitting import summary
 from ..layer.fused_moe import to_tensors
 from ..layer.sources import Source
 from ..layer.weights import PinnedWeight, to_array, to_tensor
-from ..ops import moe_expert_reduce
-from .itinerary import Itinerary
-from .ranks import Ranks, Report
+from .agreement import Facts, agreeing, report_failure
+from .calls import FixedCaller, RoutingCaller, SummingCaller, UncheckedCaller
+from .placement import Placement
+from .ranks import Ranks
 from .shards import WIDTHS, Shard
+from .tensors import count_tokens
+
+_SETTINGS = ("check_ranks", "max_tokens_per_rank")
+
+
+class Mark(PinnedWeight):
+    """Tells one shard's weights from another's. To read it waits for the device, so it remembers
+    whether a load may have written to it since."""
+
+    is_checked = False
+
+    def set_value(self, value: Any) -> None:
+        self.is_checked = False
+        super().set_value(value)
+
+    def distributed_target(self, *arguments: Any, **keywords: Any) -> Any:
+        self.is_checked = False
+        return super().distributed_target(*arguments, **keywords)
 
 
 class ShardedMoE(Layer):
@@ -34,9 +53,13 @@ class ShardedMoE(Layer):
 
     local: FusedMoE
     share: Shard
-    # In the modes "expert" and "tensor", False saves a small all-gather and a wait for the device
-    # on each call, but ranks that disagree about x then hang or get a wrong sum.
+    # In the modes "expert" and "tensor", False leaves out the stamps, and the wait for the device
+    # when x changes its shape. Ranks that disagree about x then hang or get a wrong sum.
     check_ranks = True
+    # In all-to-all mode, a number gives every exchange one size, so that the host reads nothing.
+    max_tokens_per_rank: int | None = None
+    # Made by the first call, and again after anything has changed that the ranks must agree about.
+    _caller: Any = None
 
     def __init__(
         self,
@@ -44,10 +67,11 @@ class ShardedMoE(Layer):
         group: Any = None,
         *,
         mode: str = "expert",
-        placement: Sequence[int] | None = None,
+        placement: Placement | None = None,
+        max_tokens_per_rank: int | None = None,
     ) -> None:
         ranks = Ranks(group)
-        with ranks.agreeing("shard a layer") as report:
+        with agreeing(ranks, "shard a layer") as facts:
             if isinstance(layer, ShardedMoE):
                 raise ValueError("this layer is already sharded")
             _check_class(type(layer))
@@ -63,7 +87,8 @@ class ShardedMoE(Layer):
             }
             local = layer._copy_with(shard.local_config, formats, parts, len(shard.experts))
             self._join(local, ranks, shard)
-            report.facts.update(self._identity())
+            self.max_tokens_per_rank = max_tokens_per_rank
+            facts.update(self._identity())
 
     @classmethod
     def load(
@@ -72,16 +97,18 @@ class ShardedMoE(Layer):
         open_source: Callable[[], Source],
         group: Any,
         mode: str,
-        placement: Sequence[int] | None,
+        placement: Placement | None,
+        max_tokens_per_rank: int | None,
     ) -> ShardedMoE:
         """For `FusedMoE.from_pretrained`."""
         ranks, layer = Ranks(group), cls.__new__(cls)
-        with ranks.agreeing("load a layer") as report:
+        with agreeing(ranks, "load a layer") as facts:
             _check_class(local_class)
             source = open_source()
             shard = Shard.of(
                 source.config, ranks.rank, ranks.count, mode, placement, source.formats
             )
+            _checked_max_tokens(max_tokens_per_rank, mode)  # before the long read
             arrays = {
                 name: array for name, array in source.read(shard).items() if shard.holds(name)
             }
@@ -93,19 +120,20 @@ class ShardedMoE(Layer):
                 len(shard.experts),
             )
             layer._join(local, ranks, shard)
-            report.facts.update(layer._identity())
+            layer.max_tokens_per_rank = max_tokens_per_rank
+            facts.update(layer._identity())
         return layer
 
     def quantize(self, quant_method: str, *, group_size: int | None = None) -> ShardedMoE:
         layer = type(self).__new__(type(self))
-        with self._ranks.agreeing("quantise a layer") as report:
+        with agreeing(self._ranks, "quantise a layer") as facts:
             try:
                 local = self.local.quantize(quant_method, group_size=group_size)
             except ValueError as error:
                 raise ValueError(f"in this rank's shard, {error}") from None
             layer._join(local, self._ranks, self.share)
-            layer.check_ranks = self.check_ranks
-            report.facts.update(layer._identity())
+            layer.__dict__.update({name: getattr(self, name) for name in _SETTINGS})
+            facts.update(layer._identity())
         return layer
 
     def shard(self, *arguments: Any, **keywords: Any) -> NoReturn:
@@ -122,26 +150,33 @@ class ShardedMoE(Layer):
         if not paddle.in_dynamic_mode():
             keep_failed_program()
             raise RuntimeError("a sharded layer runs only eagerly: export the whole layer instead")
-        if self.share.mode == "all_to_all":
-            return self._send_tokens_to_experts(x, topk_idx, topk_weight)
-
-        checking = self._agreeing_on_call() if self.check_ranks else nullcontext(Report({}))
-        with checking as report:
-            part = self.local.forward(x, topk_idx, topk_weight)
-            report.facts.update({"x's shape": list(part.shape), "x's dtype": part.dtype})
-        # A 16-bit sum would be rounded once for each rank.
-        total = part.astype("float32")
-        self._ranks.add_up(total)
-        return total.astype(part.dtype)
+        ranks, is_amp = self._ranks, amp_is_on()
+        try:
+            caller = self._current_caller()
+            if is_amp:
+                if topk_idx is None and topk_weight is None:
+                    topk_idx, topk_weight = self.local.route(x)  # before x is rounded
+                x = self.local._as_input(x)
+            self._check_token_count(x)
+            if ranks.count == 1:
+                return self.local.forward(x, topk_idx, topk_weight)
+            prepared = caller.prepare(x, topk_idx, topk_weight)
+        except Exception as error:
+            if self.check_ranks or self.share.mode == "all_to_all":
+                report_failure(ranks, error)
+            raise
+        if not is_amp:
+            return caller.finish(*prepared)
+        with paddle.amp.auto_cast(enable=False):  # which would round the sums and the stamps
+            return caller.finish(*prepared)
 
     def expert_load(self, topk_idx: Tensor) -> Tensor:
         """In all-to-all mode the counts are of all the ranks' tokens, so every rank must ask."""
         if self.share.mode != "all_to_all":
             return self.local.expert_load(topk_idx)
-        with self._ranks.agreeing("count the load"):
+        with agreeing(self._ranks, "count the load"):
             load = self.local.expert_load(topk_idx)
-        self._ranks.add_up(load)
-        return load
+        return self._ranks.add_up(load)
 
     @property
     def config(self) -> LayerConfig:
@@ -158,9 +193,11 @@ class ShardedMoE(Layer):
     def before_load(self, state: Mapping[str, Any]) -> None:
         self._check_marks(state)
         self.local.before_load(state)
+        self._caller = None
 
     def before_cast(self, dtype: Any) -> None:
         self.local.before_cast(dtype)
+        self._caller = None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "local" not in vars(self):
@@ -170,8 +207,15 @@ class ShardedMoE(Layer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in PARAMETERS or name in OPTIONS:
             setattr(self.local, name, value)
+        elif name == "max_tokens_per_rank":
+            self.__dict__[name] = _checked_max_tokens(value, self.share.mode)
         else:
             super().__setattr__(name, value)
+        if name in (*PARAMETERS, *OPTIONS, *_SETTINGS):
+            self._caller = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_caller"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "local" in state:
@@ -189,12 +233,13 @@ class ShardedMoE(Layer):
         # Parameters, so that they follow the layer to its device, and are in its state dict.
         for name, mark in _marks(shard).items():
             if getattr(local, name, None) is None:
-                setattr(local, name, PinnedWeight.holding(to_tensor(mark, local.gate_weight.place)))
+                setattr(local, name, Mark.holding(to_tensor(mark, local.gate_weight.place)))
+            Mark.adopt(getattr(local, name))
         # As a sublayer, it would put its name into the keys of the state dict.
         self.__dict__.update(local=local, share=shard, _ranks=ranks)
         self.share_members_with(local)
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> Facts:
         """What shows that the ranks hold shards of one layer."""
         routers = [getattr(self, name) for name in ROUTER_PARAMETERS if name.startswith("gate")]
         return {
@@ -202,6 +247,7 @@ class ShardedMoE(Layer):
             "the formats": [str(record) for record in self.local._formats],
             "the weights' dtype": self.local._dtype_name,
             "mode": self.share.mode,
+            "max_tokens_per_rank": self.max_tokens_per_rank,
             "placement (a checksum)": zlib.crc32(repr(self.share.owners).encode()),
             "the router's weights (checksums)": [
                 zlib.crc32(to_array(weight).tobytes()) for weight in routers if weight is not None
@@ -222,45 +268,44 @@ class ShardedMoE(Layer):
                 "shard the layer with the mode and the placement that were saved"
             )
 
-    @contextmanager
-    def _agreeing_on_call(self) -> Iterator[Report]:
-        with self._ranks.agreeing(f"call a layer in mode {self.share.mode}") as report:
-            if self.share.rank != self._ranks.rank:  # a pickle
-                raise ValueError(
-                    f"rank {self._ranks.rank} was given the shard of rank {self.share.rank}"
-                )
-            self._check_marks(self.own_parameters())  # which more than set_state_dict can change
-            report.facts.update(hidden_size=self.hidden_size, num_experts=self.num_experts)
-            yield report
+    def _current_caller(self) -> Any:
+        local, shard, caller = self.local, self.share, self._caller
+        marks = local.expert_map, local.share_rank
+        are_checked = all(getattr(mark, "is_checked", False) for mark in marks)
+        if caller and are_checked and caller.device == str(marks[0].place):
+            return caller
+        self._caller = None
+        if shard.rank != self._ranks.rank:  # a pickle
+            raise ValueError(f"rank {self._ranks.rank} was given the shard of rank {shard.rank}")
+        self._check_marks(self.own_parameters())  # which more than set_state_dict can change
+        for mark in marks:
+            Mark.adopt(mark).is_checked = True
+        if shard.mode == "all_to_all":
+            kind: Any = FixedCaller if self.max_tokens_per_rank else RoutingCaller
+        else:
+            kind = SummingCaller if self.check_ranks else UncheckedCaller
+        self._caller = kind(local, shard, self._ranks, self._identity())
+        return self._caller
 
-    def _send_tokens_to_experts(self, x: Tensor, topk_idx: Tensor, topk_weight: Tensor) -> Tensor:
-        local = self.local
-        with self._agreeing_on_call() as report:
-            if topk_idx is None and topk_weight is None:
-                topk_idx, topk_weight = local.route(x)
-            x = local._as_input(x)
-            # With no expert mapped, the op gives the shared expert's output or zeros. It also
-            # checks the arguments here at their source, before another rank could trip on them.
-            nowhere = paddle.full_like(local.expert_map, -1)
-            home = local._routed_output(x, topk_idx, topk_weight, nowhere, local._shared_output(x))
-            rows, ids, weights = (t.reshape([-1, t.shape[-1]]) for t in (x, topk_idx, topk_weight))
-            trips = Itinerary(ids.numpy(), self.share.owners or (), self._ranks.count)
-            outgoing = [
-                _take_rows(tensor, trips.token_of_row)
-                for tensor in (rows, ids.clip(-1, self.num_experts).astype("int32"), weights)
-            ]
-            report.facts.update({"x's dtype": x.dtype, "the experts a token": ids.shape[1]})
-            report.facts.update({"topk_weight's dtype": weights.dtype})
-            report.rows_to_send = trips.rows_per_rank
+    def _check_token_count(self, x: Tensor) -> None:
+        most = self.max_tokens_per_rank
+        if most and isinstance(x, paddle.Tensor) and count_tokens(x) > most:
+            raise ValueError(
+                f"x has {count_tokens(x)} tokens, but max_tokens_per_rank is {most}: "
+                "raise it on every rank, or set it to None for a long batch"
+            )
 
-        rows, ids, weights = (self._ranks.exchange(tensor, report.traffic) for tensor in outgoing)
-        results = local._routed_output(rows, ids, weights, local.expert_map)
-        returned = self._ranks.exchange(results.detach(), report.traffic.T)
 
-        row_of_slot = to_tensor(trips.row_of_slot)
-        ones = paddle.ones(row_of_slot.shape[::-1], "float32")
-        routed = moe_expert_reduce(returned, ones, row_of_slot, ones.astype("int32"))
-        return (home.astype("float32") + routed.astype("float32").reshape(x.shape)).astype(x.dtype)
+def _checked_max_tokens(value: Any, mode: str) -> int | None:
+    if value is None:
+        return None
+    if mode != "all_to_all":
+        raise ValueError(f"max_tokens_per_rank needs mode 'all_to_all', but the mode is {mode!r}")
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"max_tokens_per_rank must be an int, but is {type(value).__name__}")
+    if value < 1:
+        raise ValueError(f"max_tokens_per_rank must be at least 1, but is {value}")
+    return int(value)
 
 
 def _check_class(layer_class: type[FusedMoE]) -> None:
@@ -283,9 +328,3 @@ def _bits(tensor: Tensor) -> Tensor:
         .contiguous()
         .view({1: "uint8", 2: "int16", 4: "int32"}[tensor.element_size()])
     )
-
-
-def _take_rows(tensor: Tensor, rows: Array) -> Tensor:
-    if not len(rows):
-        return paddle.empty([0, tensor.shape[1]], tensor.dtype)
-    return paddle.gather(_bits(tensor), to_tensor(rows)).view(tensor.dtype)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from .._arrays import Array
 from ..activations import HALVES
 from ..config import ROUTER_PARAMETERS, SHARED, LayerConfig, LayerFormats
 from ..formats import BIAS
-from .placement import owners_of, split
+from .placement import Owners, Placement, owners_of, split
 
 MODES = ("expert", "tensor", "all_to_all")
 # The sizes in which a shard differs from the whole layer.
@@ -46,7 +45,7 @@ class Shard:
     config: LayerConfig  # of the whole layer
     mode: str
     rank: int
-    owners: tuple[int, ...] | None  # each expert's rank, unless every rank has a slice of each
+    owners: Owners | None  # each expert's rank or ranks, unless every rank has a slice of each
     width: range  # of the routed experts' I
     shared_width: range
 
@@ -57,10 +56,10 @@ class Shard:
         rank: int,
         ranks: int,
         mode: str = "expert",
-        placement: Sequence[int] | None = None,
+        placement: Placement | None = None,
         formats: LayerFormats = _UNQUANTIZED,
     ) -> Shard:
-        """`placement` gives each expert's rank. The formats limit where I can be cut."""
+        """`placement` gives each expert's ranks. The formats limit where I can be cut."""
         if mode not in MODES:
             raise ValueError(f"mode must be one of {MODES}, but is {mode!r}")
         if not 0 <= rank < ranks:
@@ -98,7 +97,17 @@ class Shard:
     @property
     def experts(self) -> list[int]:
         every = range(self.config.num_experts)
-        return [e for e in every if self.owners is None or self.owners[e] == self.rank]
+        return [e for e in every if self.rank in self.holders(e)]
+
+    def holders(self, expert: int) -> tuple[int, ...]:
+        """The ranks that hold the expert. A slice of I is on this rank alone."""
+        entry = self.rank if self.owners is None else self.owners[expert]
+        return entry if isinstance(entry, tuple) else (entry,)
+
+    @property
+    def replicas(self) -> dict[int, tuple[int, ...]]:
+        """The experts that several ranks hold, with those ranks."""
+        return {e: entry for e, entry in enumerate(self.owners or ()) if isinstance(entry, tuple)}
 
     @property
     def expert_map(self) -> Array:

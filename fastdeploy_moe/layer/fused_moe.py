@@ -159,7 +159,8 @@ class FusedMoE(ParameterHolder):
         revision: str | None = None,
         shard: str | None = None,
         group: Any = None,
-        placement: Sequence[int] | None = None,
+        placement: Sequence[int | Sequence[int]] | None = None,
+        max_tokens_per_rank: int | None = None,
     ) -> Any:
         """Loads the MoE block of a model's decoder layer `layer`, or else a saved layer.
 
@@ -169,10 +170,13 @@ class FusedMoE(ParameterHolder):
         find = functools.partial(
             open_source, source, layer, revision, dtype, quant_method, group_size
         )
+        sharding = group, shard, placement, max_tokens_per_rank
         if shard is not None:
-            return pkgutil.resolve_name(_SHARDED).load(cls, find, group, shard, placement)
-        if group is not None or placement is not None:
-            raise ValueError("group and placement need shard to name a mode, but it is None")
+            return pkgutil.resolve_name(_SHARDED).load(cls, find, *sharding)
+        if any(value is not None for value in sharding):
+            raise ValueError(
+                "max_tokens_per_rank, group and placement need shard to name a mode, but it is None"
+            )
         found = find()
         return cls._assemble(found.config, found.formats, found.dtype, to_tensors(found.read(None)))
 
@@ -203,13 +207,21 @@ class FusedMoE(ParameterHolder):
         return self._copy_with(self.config, formats, tensors)
 
     def shard(
-        self, group: Any = None, *, mode: str = "expert", placement: Sequence[int] | None = None
+        self,
+        group: Any = None,
+        *,
+        mode: str = "expert",
+        placement: Sequence[int | Sequence[int]] | None = None,
+        max_tokens_per_rank: int | None = None,
     ) -> Any:
         """A `ShardedMoE` with a copy of this rank's part. Every rank of the group must call it.
 
-        `mode` is "expert", "tensor" or "all_to_all", and `placement` gives each expert's rank.
+        `mode` is "expert", "tensor" or "all_to_all", and `placement` gives each expert's rank, or
+        a list of ranks. `max_tokens_per_rank` fixes the size of all-to-all mode's exchanges.
         """
-        return pkgutil.resolve_name(_SHARDED)(self, group, mode=mode, placement=placement)
+        return pkgutil.resolve_name(_SHARDED)(
+            self, group, mode=mode, placement=placement, max_tokens_per_rank=max_tokens_per_rank
+        )
 
     def expert_load(self, topk_idx: Tensor) -> Tensor:
         """int64 [E]: how many of the slots in `topk_idx` go to each expert."""

@@ -1,5 +1,6 @@
 """Tests that all ranks run in step. test_processes.py starts them, with 1 to 4 ranks."""
 
+import contextlib
 import copy
 import json
 import pickle
@@ -18,7 +19,7 @@ from support.ranks import free_port
 from support.stored import StoredItem, unpack
 
 from fastdeploy_moe import FusedMoE
-from fastdeploy_moe.distributed import balanced_placement
+from fastdeploy_moe.distributed import agreement, balanced_placement, calls
 from fastdeploy_moe.distributed.ranks import Ranks
 
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
@@ -26,6 +27,10 @@ LAST = RANKS - 1
 HIDDEN, EXPERTS = 128, 5
 
 each_mode = pytest.mark.parametrize("mode", ["expert", "tensor", "all_to_all"])
+# With the most tokens a rank, all-to-all mode takes another path.
+each_path = pytest.mark.parametrize(
+    ("mode", "most"), [("expert", None), ("tensor", None), ("all_to_all", None), ("all_to_all", 48)]
+)
 with_others = pytest.mark.skipif(RANKS == 1, reason="needs a second rank")
 
 
@@ -71,7 +76,7 @@ def expert_bytes(layer):
     return sum(p._holder_size() for name, p in layer.named_parameters() if "proj" in name)
 
 
-@each_mode
+@each_path
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [
@@ -83,10 +88,10 @@ def expert_bytes(layer):
         (BF16, {"activation": "relu2", "shared_activation": "geglu"}),
     ],
 )
-def test_agrees_with_one_rank(mode, dtype, options):
+def test_agrees_with_one_rank(mode, most, dtype, options):
     layer = make_layer(dtype=dtype.name, **options)
-    sharded = layer.shard(mode=mode)
-    for count in (0, 1, 300):
+    sharded = layer.shard(mode=mode, max_tokens_per_rank=most)
+    for count in (0, 1, 15 if most else 300):
         assert_agree(sharded, layer, tokens(mode, count, dtype))
     x = tokens(mode, dtype=dtype).unsqueeze(0)
     assert_agree(sharded, layer, x)
@@ -127,20 +132,20 @@ def test_a_split_that_breaks_a_quantised_block_is_refused():
         layer.shard(mode="tensor").quantize("weight_only_int8")
 
 
-@each_mode
+@each_path
 @pytest.mark.parametrize("ids", [[0, 0], [4, -1], [-1, -1], [0, 4]])
-def test_ranks_that_receive_no_tokens(mode, ids):
+def test_ranks_that_receive_no_tokens(mode, most, ids):
     layer, x = make_layer(), tokens(mode)
     routing = {
         "topk_idx": tensor(np.tile(ids, (x.shape[0], 1))),
         "topk_weight": paddle.full([x.shape[0], 2], 0.5),
     }
-    assert_agree(layer.shard(mode=mode), layer, x, **routing)
+    assert_agree(layer.shard(mode=mode, max_tokens_per_rank=most), layer, x, **routing)
 
 
-@each_mode
-def test_a_nan_reaches_no_other_token(mode):
-    sharded, x = make_layer().shard(mode=mode), array(tokens(mode))
+@each_path
+def test_a_nan_reaches_no_other_token(mode, most):
+    sharded, x = make_layer().shard(mode=mode, max_tokens_per_rank=most), array(tokens(mode))
     clean = array(sharded(tensor(x)))
     x[:1] = np.nan
     assert_rows_close(array(sharded(tensor(x)))[1:], clean[1:])
@@ -159,13 +164,16 @@ def test_each_rank_holds_its_shard_and_the_first_layer_stays(mode):
     assert_same_bits(array(layer(x)), array(before))
 
 
-@each_mode
-def test_copies_and_state_dicts(mode):
+@each_path
+def test_copies_and_state_dicts(mode, most):
     layer = make_layer()
-    sharded = layer.shard(mode=mode)
-    restored = make_layer(seed=1).shard(mode=mode)
+    sharded = layer.shard(mode=mode, max_tokens_per_rank=most)
+    restored = make_layer(seed=1).shard(mode=mode, max_tokens_per_rank=most)
+    for called in (sharded, restored):
+        called(tokens(mode))
     restored.set_state_dict(sharded.state_dict())
     for other in (restored, copy.deepcopy(sharded), pickle.loads(pickle.dumps(sharded))):
+        assert other.max_tokens_per_rank == most
         assert_agree(other, layer, tokens(mode))
     assert_agree(sharded.astype("float32"), layer.astype("float32"), tokens(mode, dtype=FP32))
 
@@ -216,9 +224,23 @@ def test_shards_stored_by_an_earlier_release(mode, tmp_path):
     item.assert_same_output(restored)
 
 
-@each_mode
-def test_backward_and_export_are_refused(mode, tmp_path):
-    sharded = make_layer().shard(mode=mode)
+@each_path
+@pytest.mark.filterwarnings("ignore:amp_guard can only")
+def test_amp_casts_x_and_nothing_else(mode, most):
+    layer, x = make_layer(), tokens(mode, dtype=FP32)
+    sharded = layer.shard(mode=mode, max_tokens_per_rank=most)
+    expected = layer(x.astype("bfloat16"), *layer.route(x))
+    with paddle.amp.auto_cast(level="O2", dtype="bfloat16"):
+        # On a CPU, the context leaves AMP off.
+        paddle.base.core._get_amp_attrs()._amp_level = paddle.base.core.AmpLevel.O2
+        output = sharded(x)
+    assert output.dtype == expected.dtype
+    assert_rows_close(array(output), array(expected))
+
+
+@each_path
+def test_backward_and_export_are_refused(mode, most, tmp_path):
+    sharded = make_layer().shard(mode=mode, max_tokens_per_rank=most)
     with pytest.raises(Exception, match=r"(?i)inference"):
         sharded(tokens("expert")).astype("float32").sum().backward()
     spec = [paddle.static.InputSpec([-1, HIDDEN], "bfloat16")]
@@ -265,6 +287,27 @@ def test_load_counts_give_a_placement(mode):
     assert_agree(balanced, layer, x)
 
 
+@with_others
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "most"), [("expert", None), ("all_to_all", None), ("all_to_all", 48)]
+)
+def test_replicas_compute_each_slot_once(mode, most, batch_invariant, tmp_path):
+    layer, x = make_layer(batch_invariant=batch_invariant), tokens(mode)
+    options = {"placement": [list(range(RANKS)), 0, [LAST, 0], [LAST], 0]}
+    options["max_tokens_per_rank"] = most
+    sharded = layer.shard(mode=mode, **options)
+    assert sharded.share.experts == {0: [0, 1, 2, 4], LAST: [0, 2, 3]}.get(RANK, [0])
+    layer.save_pretrained(tmp_path)
+    loaded = FusedMoE.from_pretrained(tmp_path, shard=mode, **options)
+    for other in (sharded, loaded, pickle.loads(pickle.dumps(sharded))):
+        assert_agree(other, layer, x)
+    ids, weights = layer.route(-x)
+    assert_agree(sharded, layer, x, topk_idx=ids.astype("int64"), topk_weight=weights)
+    if batch_invariant:
+        assert_same_bits(array(sharded(tensor(array(x)[3:]))), array(sharded(x))[3:])
+
+
 def test_load_counts_skip_negative_ids_and_refuse_large_ones():
     layer = make_layer()
     assert layer.expert_load(tensor(ints([[4, -1], [4, 0]]))).tolist() == [1, 0, 0, 0, 2]
@@ -281,15 +324,15 @@ def test_a_token_travels_once_to_each_rank_that_it_needs():
         Ranks, "exchange", autospec=True, side_effect=Ranks.exchange
     ) as exchange:
         sharded(tokens("expert", 3), topk_idx=ids, topk_weight=paddle.ones([3, 2]))
-    *outward, back = (call.args[1:] for call in exchange.call_args_list)
-    assert outward[0][1].tolist() == [[2, *[0] * (RANKS - 2), 1]] * RANKS
-    assert sum(array(rows).nbytes for rows, _ in outward) == 3 * (2 * HIDDEN + 8 * 2)
+    (rows, traffic), back = (call.args[1:] for call in exchange.call_args_list)
+    assert traffic == [[2, *[0] * (RANKS - 2), 1]] * RANKS
+    assert array(rows).nbytes == 3 * (2 * HIDDEN + 8 * 2)
     assert array(back[0]).nbytes == {0: 2, LAST: 1}.get(RANK, 0) * RANKS * 2 * HIDDEN
 
 
 @with_others
-@pytest.mark.parametrize("ids", [[0, 0], [4, 2]])
-def test_the_all_to_all_that_nccl_would_use(ids, monkeypatch):
+@pytest.mark.parametrize(("most", "ids"), [(None, [0, 0]), (None, [4, 2]), (48, [4, 2])])
+def test_the_all_to_all_that_nccl_would_use(most, ids, monkeypatch):
     """gloo has no such collective, so this one is made of an all-gather."""
 
     def alltoall_single(*, out_tensor, in_tensor, in_split_sizes, out_split_sizes, group):
@@ -307,7 +350,7 @@ def test_the_all_to_all_that_nccl_would_use(ids, monkeypatch):
         mock.create_autospec(dist.alltoall_single, side_effect=alltoall_single),
     )
     monkeypatch.setattr(dist.communication.group.Group, "backend", "NCCL")
-    test_ranks_that_receive_no_tokens("all_to_all", ids)
+    test_ranks_that_receive_no_tokens("all_to_all", most, ids)
     assert dist.alltoall_single.called
 
 
@@ -329,44 +372,208 @@ def test_ranks_that_disagree_about_the_layer(message, layer_options, options):
         make_layer(**layer_options).shard(**options)
 
 
-@with_others
-@pytest.mark.parametrize("mode", ["expert", "tensor"])
-def test_ranks_that_disagree_about_the_tokens(mode):
-    layer = make_layer()
-    sharded = layer.shard(mode=mode)
-    with pytest.raises(ValueError, match=r"x's shape: rank 0 has \[3, 128\].*has \[4, 128\]"):
-        sharded(tokens(mode, 4 if RANK == LAST else 3))
-    sharded.check_ranks = False
-    with mock.patch.object(dist, "all_gather", side_effect=AssertionError):
-        assert_agree(sharded, layer, tokens(mode))
+@contextlib.contextmanager
+def traffic():
+    """Yields a list that gets the name of each collective, and the bytes given to it."""
+    log, talk = [], Ranks._talk
+
+    def logged(self, collective, *arguments, **keywords):
+        sent = arguments[collective is dist.all_gather]
+        log.append((collective.__name__, int(sent.size) * sent.element_size()))
+        talk(self, collective, *arguments, **keywords)
+
+    with mock.patch.object(Ranks, "_talk", logged):
+        yield log
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The ranks read no stamps in a steady call."""
+    monkeypatch.setattr(calls, "is_free_to_read", lambda place: False)
 
 
 @with_others
-def test_ranks_that_are_out_of_step():
+@each_path
+def test_a_steady_call_sends_its_data_and_a_stamp(mode, most):
+    layers = [make_layer(seed=seed).shard(mode=mode, max_tokens_per_rank=most) for seed in (0, 1)]
+    x = tokens("expert", 3)
+    layers[0](x)
+    with traffic() as log:
+        layers[1](x)  # its first call, but not the group's
+    if most:
+        answers = [("scatter", most * 2 * HIDDEN)] * RANKS
+        assert log == [("all_gather", most * (2 * HIDDEN + 8 * 2) + 4), *answers]
+    elif mode == "all_to_all":
+        assert log[0] == ("all_gather", 4 + 4 * RANKS)
+        assert {name for name, _ in log[1:]} == {"scatter"}
+    else:
+        assert log == [("all_reduce", 3 * 4 * HIDDEN + 4 * RANKS)]
+
+
+@with_others
+def test_a_new_shape_costs_one_collective_for_all_layers():
+    model = paddle.nn.Sequential(*(make_layer(seed=seed).shard() for seed in range(3)))
+    model(tokens("expert", 1))
+    with traffic() as log:
+        model(tokens("expert", 2))
+    assert log == [("all_reduce", count * 4 * HIDDEN + 4 * RANKS) for count in (1, 2, 2, 2)]
+
+
+@with_others
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize(("mode", "most"), [("expert", None), ("all_to_all", 48)])
+def test_a_steady_call_on_a_gpu_reads_nothing(mode, most):
+    layer, placement = make_layer(), [list(range(RANKS)), 0, 0, LAST, 0]
+    sharded = layer.shard(mode=mode, placement=placement, max_tokens_per_rank=most)
+    sharded(tokens(mode, 2 if most else 9))
+    x = tokens(mode)
+    with contextlib.ExitStack() as patches:
+        for name in ("numpy", "item", "tolist", "cpu", "__bool__", "__int__", "__array__"):
+            patches.enter_context(mock.patch.object(paddle.Tensor, name, side_effect=OSError(name)))
+        output = sharded(x)
+    assert_rows_close(array(output), array(layer(x)))
+
+
+def other_tokens(x, difference):
+    x = array(x)
+    if difference == "one bit":
+        x.view(np.uint16)[-1, -1] ^= 1
+    changed = {"fewer": x[1:], "none": x[:0], "3-D": x[None], "order": x[::-1], "sign": -x}
+    return tensor(changed.get(difference, x).copy())
+
+
+@with_others
+@pytest.mark.parametrize("last_count", [3, 5], ids=["steady", "new shape"])
+@pytest.mark.parametrize("difference", ["fewer", "none", "3-D", "order", "sign", "one bit"])
+def test_ranks_that_disagree_about_the_tokens(last_count, difference):
+    layer, x = make_layer(), tokens("expert", 3)
+    sharded = layer.shard(mode="tensor" if difference == "fewer" else "expert")
+    sharded(tokens("expert", last_count))
+    is_shape = difference in ("fewer", "none", "3-D")
+    message = r"shape: rank 0 has \[3, 128\]" if is_shape else "values"
+    with pytest.raises(ValueError, match=f"the ranks disagree about x's {message}"):
+        sharded(other_tokens(x, difference) if RANK == LAST else x)
+    assert_agree(sharded, layer, x)
+
+
+@with_others
+def test_without_the_check_a_call_is_one_bare_sum():
     layer = make_layer()
     sharded = layer.shard()
-    with pytest.raises(ValueError, match="disagree about what to do"):
-        layer.shard() if RANK == LAST else sharded(tokens("expert"))
+    sharded(tokens("expert"))
+    sharded.check_ranks = False
+    with traffic() as log:
+        assert_agree(sharded, layer, tokens("expert", 3))
+        with pytest.raises(ValueError, match="127"):
+            sharded(tokens("expert")[:, 1:])
+    assert log == [("all_reduce", 3 * 4 * HIDDEN)]
 
 
 @with_others
-@each_mode
-@pytest.mark.parametrize("mistake", ["x", "topk_idx", "share"])
-def test_a_mistake_on_one_rank_raises_on_all_and_the_next_call_works(mode, mistake):
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize(
+    ("most", "mistake"),
+    [
+        *((None, mistake) for mistake in ("fewer", "one bit", "narrow", "shard", "option")),
+        *((3, mistake) for mistake in ("too many", "narrow", "shard", "option")),
+    ],
+)
+def test_on_a_gpu_a_rank_that_breaks_step_gives_the_others_nan(most, mistake):
+    layer, x = make_layer(), tokens("expert", 3)
+    sharded = layer.shard(mode="all_to_all" if most else "expert", max_tokens_per_rank=most)
+    sharded(x)
+    if RANK != LAST:
+        assert np.isnan(array(sharded(x))).all()
+    elif mistake == "one bit":
+        assert np.isnan(array(sharded(other_tokens(x, mistake)))).all()
+    else:
+        wrong = {"fewer": x[1:], "narrow": x[:, 1:], "too many": tokens("expert", 4)}
+        message = {"narrow": "127", "too many": "max_tokens"}.get(mistake, "the ranks disagree")
+        if mistake == "option":
+            sharded.renormalize = False
+        with pytest.raises(ValueError, match=message):
+            layer.shard() if mistake == "shard" else sharded(wrong.get(mistake, x))
+        sharded.renormalize = True
+    assert_agree(sharded, layer, x)
+
+
+@with_others
+@each_path
+@pytest.mark.parametrize("is_steady", [False, True])
+def test_ranks_that_are_out_of_step(mode, most, is_steady):
+    layer, x = make_layer(), tokens("expert")
+    sharded = layer.shard(mode=mode, max_tokens_per_rank=most)
+    other = make_layer(seed=1).shard(mode=mode, max_tokens_per_rank=most)
+    sharded(x) if is_steady else agreement._last_openings.clear()
+    with pytest.raises(ValueError, match="disagree about what to do"):
+        layer.shard() if RANK == LAST else sharded(x)
+    with pytest.raises(ValueError, match="disagree about the router's weights"):
+        other(x) if RANK == LAST else sharded(x)
+    assert_agree(sharded, layer, x)
+
+
+@with_others
+@each_path
+def test_ranks_are_compared_again_after_a_load(mode, most):
+    layer, x = make_layer(), tokens(mode)
+    sharded = layer.shard(mode=mode, max_tokens_per_rank=most)
+    own, other = (make_layer(seed=seed).shard(mode=mode).state_dict() for seed in (0, 1))
+    sharded(x)
+    if RANK == LAST:
+        sharded.set_state_dict(other)
+    with pytest.raises(ValueError, match="disagree about the router's weights"):
+        sharded(x)
+    if RANK == LAST:
+        sharded.set_state_dict(own)
+    assert_agree(sharded, layer, x)
+
+
+@with_others
+@each_path
+@pytest.mark.parametrize("mistake", ["x", "topk_idx", "shard"])
+def test_a_mistake_on_one_rank_raises_on_all_and_the_next_call_works(mode, most, mistake):
     layer = make_layer()
-    sharded = layer.shard(mode=mode)
+    sharded = layer.shard(mode=mode, max_tokens_per_rank=most)
     mistaken, x, ids = copy.deepcopy(sharded), array(tokens("expert", 1)), [0, 1]
+    mistaken(tensor(x))
     if RANK == 0 and mistake == "x":
         x = x[:, 1:]
     if RANK == 0 and mistake == "topk_idx":
         ids = [0, EXPERTS]
-    if RANK == 0 and mistake == "share":
+    if RANK == 0 and mistake == "shard":
         mistaken.share_rank.set_value(ints([1]))
-    message = {"x": "127", "topk_idx": "topk_idx", "share": "the shard of rank 1"}[mistake]
+    message = {"x": "127", "topk_idx": "topk_idx", "shard": "the shard of rank 1"}[mistake]
     error, origin = (ValueError, "") if RANK == 0 else (RuntimeError, "rank 0 could not call.*")
     with pytest.raises(error, match=origin + message):
         mistaken(tensor(x), topk_idx=tensor(ints([ids])), topk_weight=paddle.ones([1, 2]))
     assert_agree(sharded, layer, tokens(mode))
+
+
+def test_the_most_tokens_a_rank():
+    layer = make_layer(128, shared_intermediate_size=0)
+    sharded = layer.shard(mode="all_to_all", max_tokens_per_rank=4)
+    assert_agree(sharded, layer, tokens("expert", 4))
+    with pytest.raises(
+        ValueError if RANK == LAST else RuntimeError, match="5 tokens, but max_tokens_per_rank is 4"
+    ):
+        sharded(tokens("expert", 5 if RANK == LAST else 1))
+    assert sharded.quantize("weight_only_int8").max_tokens_per_rank == 4
+    for most in (None, 100):
+        sharded.max_tokens_per_rank = most
+        assert_agree(sharded, layer, tokens("all_to_all", 50))
+    if RANKS > 1:
+        sharded.max_tokens_per_rank = 100 + RANK
+        with pytest.raises(ValueError, match="disagree about max_tokens_per_rank: rank 0 has 100"):
+            sharded(tokens("expert"))
+
+
+@pytest.mark.parametrize(
+    ("mode", "most", "error"),
+    [("expert", 4, ValueError), ("all_to_all", 0, ValueError), ("all_to_all", 2.0, TypeError)],
+)
+def test_a_wrong_most_tokens_a_rank(mode, most, error):
+    with pytest.raises(error, match="max_tokens_per_rank"):
+        make_layer().shard(mode=mode, max_tokens_per_rank=most)
 
 
 def write_checkpoint(folder, kind):

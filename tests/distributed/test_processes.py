@@ -45,7 +45,7 @@ for _ in range(3):
 
 @pytest.mark.parametrize(
     ("mode", "victim", "moment"),
-    [("expert", 1, "all_gather"), ("tensor", 0, "all_reduce"), ("all_to_all", 2, "scatter")],
+    [("all_to_all", 1, "all_gather"), ("tensor", 0, "all_reduce"), ("all_to_all", 2, "scatter")],
 )
 def test_when_a_rank_dies_the_others_end_with_an_error(mode, victim, moment, tmp_path):
     codes, logs = run_ranks(3, ["-c", DYING_RANK, mode, victim, moment], tmp_path)

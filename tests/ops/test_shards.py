@@ -128,6 +128,9 @@ def test_a_shared_expert_that_cannot_reach_every_rank(quant_method, shared_width
         (Problem(), "expert", [0, 1, 2], "4 experts .* 3 entries"),
         (Problem(), "expert", [0, 1, 1, 0], r"every rank from 0 to 2.*\[0, 1\]"),
         (Problem(), "expert", [0, 1, 2, 3], r"\[0, 1, 2, 3\]"),
+        (Problem(), "expert", [0, 1, 2, [0, 3]], r"\[0, 1, 2, 3\]"),
+        (Problem(), "expert", [0, 1, 2, []], "expert 3 one or more different ranks"),
+        (Problem(), "expert", [0, [1, 1], 2, 0], r"expert 1 .* \[1, 1\]"),
     ],
 )
 def test_a_split_that_cannot_be_made_says_why(problem, mode, placement, message):
@@ -140,3 +143,49 @@ def test_balanced_placement_evens_the_load_and_the_memory():
     placement = balanced_placement(load, 3)
     assert np.bincount(placement).tolist() == [3, 3, 2]
     assert sorted(np.bincount(placement, load)) == [100, 100, 105]
+
+
+def rank_loads(placement, load, ranks):
+    """Each rank's load and number of experts, if replicas take equal parts."""
+    totals, slots = np.zeros(ranks), np.zeros(ranks, int)
+    for holders, count in zip(map(np.atleast_1d, placement), load, strict=True):
+        assert len(set(holders)) == len(holders)
+        totals[holders] += count / len(holders)
+        slots[holders] += 1
+    return totals, slots
+
+
+def test_spare_slots_go_to_the_busiest_experts():
+    load = [120, 10, 60, 10, 10, 10]
+    placement = balanced_placement(load, 3, spare_slots=3)
+    assert [np.size(entry) for entry in placement] == [3, 1, 2, 1, 1, 1]
+    totals, slots = rank_loads(placement, load, 3)
+    assert (sorted(totals), slots.tolist()) == ([60, 80, 80], [3, 3, 3])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_load_gives_a_placement_that_can_be_used(seed):
+    rng = np.random.default_rng(seed)
+    experts, ranks = rng.integers(2, 20), rng.integers(1, 9)
+    spare_slots = rng.integers(max(ranks - experts, 0), experts * (ranks - 1) + 1)
+    load = (100 * rng.pareto(1, experts)).astype(int) * (seed % 8 > 0)
+    placement = balanced_placement(load, ranks, spare_slots)
+    _, slots = rank_loads(placement, load, ranks)
+    assert slots.sum() == experts + spare_slots and np.ptp(slots) <= 1
+    shards = shards_of(Problem(experts=int(experts)), ranks, "expert", placement)
+    assert [len(shard.experts) for shard in shards] == slots.tolist()
+
+
+@pytest.mark.parametrize(
+    ("load", "spare_slots", "message"),
+    [
+        ([1, 2, 3], 4, "0 to 3, which puts every expert on every rank"),
+        ([1, 2, 3], -1, "spare_slots must be 0 to 3"),
+        ([1, -2, 3], 0, "not negative, but holds -2"),
+        ([1, np.nan, 3], 0, "holds nan"),
+        ([[1, 2, 3]], 0, r"shape \[E\]"),
+    ],
+)
+def test_a_placement_that_cannot_be_made_says_why(load, spare_slots, message):
+    with pytest.raises(ValueError, match=message):
+        balanced_placement(load, 2, spare_slots)
