@@ -67,7 +67,8 @@ def main() -> None:
     paddle.set_device("cpu")
     dist.init_parallel_env()
     paddle.seed(0)
-    layer, x = FusedMoE(hidden, *sizes), paddle.randn([tokens, hidden]).astype("bfloat16")
+    layer: Any = FusedMoE(hidden, *sizes)
+    x = paddle.randn([tokens, hidden]).astype("bfloat16")
 
     table = [["mode", "call", "collectives", "unsharded layer", "call ÷ their sum"], ["---"] * 5]
     paths = ("expert", None), ("tensor", None), ("all_to_all", tokens), ("all_to_all", None)
@@ -75,7 +76,7 @@ def main() -> None:
         for mode, most in paths:
             call = partial(layer.shard(mode=mode, max_tokens_per_rank=most), x)
             call()
-            calls = [[call], bare_collectives(call), [partial(layer, x)]]
+            calls: list[list[Call]] = [[call], bare_collectives(call), [partial(layer, x)]]
             times = median_microseconds(calls, options.turns)
             label = f"{mode}, at most {most}" if most else mode
             table.append([label, *(f"{t:.0f}" for t in times), f"{times[0] / sum(times[1:]):.2f}"])

@@ -36,7 +36,7 @@ class Caller:
 
     def __init__(self, local: FusedMoE, shard: Shard, ranks: Ranks, identity: Facts) -> None:
         self._local, self._ranks = local, ranks
-        self._identity = {"what to do": f"call a layer in mode {shard.mode}"} | identity
+        self._identity: Facts = {"what to do": f"call a layer in mode {shard.mode}"} | identity
         self._checksum = zlib.crc32(ascii(self._identity).encode())
         place = local.expert_map.place
         self.device, self._reads, self._is_first = str(place), is_free_to_read(place), True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -98,7 +98,7 @@ def _check_enough_slots(experts: int, ranks: int) -> None:
 
 
 def _holders(expert: int, entry: Any) -> tuple[int, ...]:
-    ranks = list(entry) if isinstance(entry, Iterable) and np.ndim(entry) else [entry]
+    ranks = list(entry) if isinstance(entry, Sequence | np.ndarray) else [entry]
     if not all(isinstance(rank, numbers.Integral) for rank in ranks):
         raise TypeError(
             f"placement must hold ints or lists of ints, but has {entry!r} for expert {expert}"
