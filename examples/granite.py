@@ -2,6 +2,8 @@
 
     python examples/granite.py "The capital of France is"
     python examples/granite.py --perplexity examples/text.txt --quantize weight_only_int8
+    python examples/granite.py --quantize weight_only_int8 --save int8   # for --model int8
+    python examples/granite.py --model int8 --export graph               # for serve_granite.py
 
 Only the experts use --dtype. The rest is float32, since Paddle's CPU build has no 16-bit matmul.
 """
@@ -11,6 +13,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +22,9 @@ from typing import Any
 import numpy as np
 import paddle
 import paddle.nn.functional as F
+import safetensors.numpy
+from paddle import nn
+from paddle.static import InputSpec
 from tokenizers import Tokenizer
 
 from fastdeploy_moe import FusedMoE
@@ -27,57 +33,74 @@ from fastdeploy_moe.checkpoints import Checkpoint
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 Tensor = Any
-Cache = list[Tensor]  # one layer's keys and values so far, or nothing
+Config = dict[str, Any]
 
 
-def read(checkpoint: Checkpoint, *names: str) -> Tensor:
-    """The named weights in float32, one below the other."""
-    parts = [checkpoint.tensor(f"model.{name}.weight").astype(np.float32) for name in names]
-    return paddle.to_tensor(np.concatenate(parts))
+class Linear(nn.Layer):
+    """Its weight lies as in the checkpoint."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = self.create_parameter([outputs, inputs], nn.initializer.Constant())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return paddle.matmul(x, self.weight, transpose_y=True)
 
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + epsilon) * weight
+class RMSNorm(nn.Layer):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.weight = self.create_parameter([config["hidden_size"]])
+        self.epsilon = config["rms_norm_eps"]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + self.epsilon) * self.weight
 
 
-class DecoderLayer:
-    def __init__(self, checkpoint: Checkpoint, index: int, moe: FusedMoE, dtype: str) -> None:
-        self.config = checkpoint.config
-        self.moe, self.moe_dtype = moe, dtype
-        name = f"layers.{index}"
-        self.attention_norm = read(checkpoint, f"{name}.input_layernorm")
-        self.moe_norm = read(checkpoint, f"{name}.post_attention_layernorm")
-        self.qkv = read(checkpoint, *(f"{name}.self_attn.{part}_proj" for part in "qkv"))
-        self.out = read(checkpoint, f"{name}.self_attn.o_proj")
+class Attention(nn.Layer):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        hidden, self.multiplier = config["hidden_size"], config["attention_multiplier"]
+        self.heads, self.groups = config["num_attention_heads"], config["num_key_value_heads"]
+        self.size = hidden // self.heads
+        self.q_proj, self.o_proj = (Linear(hidden, hidden) for _ in "qo")
+        self.k_proj, self.v_proj = (Linear(hidden, self.groups * self.size) for _ in "kv")
 
-    def attend(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, cache: Cache) -> Tensor:
-        heads, groups = self.config["num_attention_heads"], self.config["num_key_value_heads"]
-        tokens, size = cos.shape
-        qkv = paddle.matmul(x, self.qkv, transpose_y=True).reshape([tokens, -1, size])
-        qk, v = qkv.transpose([1, 0, 2]).split([heads + groups, groups])
-        q, k = (qk * cos + qk.roll(size // 2, -1) * sin).split([heads, groups])
-        if cache:
-            k, v = paddle.concat([cache[0], k], 1), paddle.concat([cache[1], v], 1)
-        cache[:] = k, v
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, cache: Tensor) -> Any:
+        size, tokens = self.size, x.shape[0]
+        qk = paddle.concat([self.q_proj(x), self.k_proj(x)], 1)
+        qk = qk.reshape([-1, self.heads + self.groups, size]).transpose([1, 0, 2])
+        q, k = (qk * cos + qk.roll(size // 2, -1) * sin).split([self.heads, self.groups])
+        v = self.v_proj(x).reshape([-1, self.groups, size]).transpose([1, 0, 2])
+        cache = paddle.concat([cache, paddle.stack([k, v])], 2)
+        k, v = cache.unbind()
         # The query heads that share a key head become more rows of one product.
-        scores = paddle.matmul(q.reshape([groups, -1, size]), k, transpose_y=True)
-        scores = scores.reshape([heads, tokens, -1]) * self.config["attention_multiplier"] + mask
-        mixed = paddle.matmul(F.softmax(scores).reshape([groups, -1, k.shape[1]]), v)
-        mixed = mixed.reshape([heads, tokens, size]).transpose([1, 0, 2]).reshape([tokens, -1])
-        return paddle.matmul(mixed, self.out, transpose_y=True)
-
-    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, cache: Cache) -> Tensor:
-        epsilon, residual = self.config["rms_norm_eps"], self.config["residual_multiplier"]
-        normed = rms_norm(x, self.attention_norm, epsilon)
-        x = x + self.attend(normed, cos, sin, mask, cache) * residual
-        normed = rms_norm(x, self.moe_norm, epsilon)
-        return x + self.moe(normed.astype(self.moe_dtype)).astype("float32") * residual
+        scores = paddle.matmul(q.reshape([self.groups, -1, size]), k, transpose_y=True)
+        scores = scores.reshape([self.heads, tokens, -1]) * self.multiplier + mask
+        mixed = paddle.matmul(F.softmax(scores).reshape([self.groups, -1, k.shape[1]]), v)
+        mixed = mixed.reshape([self.heads, -1, size]).transpose([1, 0, 2])
+        return self.o_proj(mixed.flatten(1)), cache
 
 
-class Granite:
-    """The language model, for one sequence at a time."""
+class DecoderLayer(nn.Layer):
+    def __init__(self, config: Config, moe: FusedMoE, moe_dtype: str) -> None:
+        super().__init__()
+        self.input_layernorm, self.self_attn = RMSNorm(config), Attention(config)
+        self.post_attention_layernorm, self.moe = RMSNorm(config), moe
+        self.moe_dtype, self.multiplier = moe_dtype, config["residual_multiplier"]
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, cache: Tensor) -> Any:
+        attended, cache = self.self_attn(self.input_layernorm(x), cos, sin, mask, cache)
+        x = x + attended * self.multiplier
+        mixed = self.moe(self.post_attention_layernorm(x).astype(self.moe_dtype))
+        return x + mixed.astype("float32") * self.multiplier, cache
+
+
+class Granite(nn.Layer):
+    """The language model, for one sequence at a time. `source` may be a folder from `save`."""
 
     def __init__(self, source: str = MODEL, dtype: str = "bfloat16") -> None:
+        super().__init__()
         # Paddle gives its own matmul one thread unless told otherwise.
         paddle.base.core.set_num_threads(len(os.sched_getaffinity(0)))
         self.checkpoint = checkpoint = Checkpoint(source)
@@ -90,15 +113,41 @@ class Granite:
             or rope.get("rope_type", rope.get("type", "default")) != "default"
         ):
             raise ValueError(f"{source} is not built like {MODEL}, which this example assumes")
-        size = config["hidden_size"] // config["num_attention_heads"]
-        theta = rope.get("rope_theta") or config["rope_theta"]
-        self.frequencies = theta ** -(np.arange(0, size, 2) / size)
-        self.embedding = read(checkpoint, "embed_tokens")
-        self.norm = read(checkpoint, "norm")
-        self.layers = [
-            DecoderLayer(checkpoint, i, FusedMoE.from_pretrained(source, i, dtype=dtype), dtype)
-            for i in range(config["num_hidden_layers"])
-        ]
+
+        self.embed_tokens = Linear(config["hidden_size"], config["vocab_size"])
+        self.layers, self.norm = nn.LayerList(), RMSNorm(config)
+        for index in range(config["num_hidden_layers"]):
+            saved = Path(source, f"moe.{index}")
+            where = (saved, None) if saved.is_dir() else (source, index)
+            moe = FusedMoE.from_pretrained(*where, dtype=dtype)
+            self.layers.append(DecoderLayer(config, moe, dtype))
+        for name, weight in self.dense_weights().items():
+            weight.set_value(np.array(checkpoint.tensor(name), np.float32))
+
+        size = self.layers[0].self_attn.size
+        frequencies = (rope.get("rope_theta") or config["rope_theta"]) ** (-np.r_[:size:2] / size)
+        signed = paddle.to_tensor(np.r_[-frequencies, frequencies], "float32")
+        self.register_buffer("frequencies", signed, persistable=False)
+        self.cache_shape = [len(self.layers), 2, config["num_key_value_heads"], 0, size]
+
+    def forward(self, tokens: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits after each token, and the keys and values of all tokens so far."""
+        past = cache.shape[3]
+        positions = paddle.arange(past + tokens.shape[0]).astype("float32")
+        new = positions[past:].unsqueeze(1)
+        # Given both cos and sin of one tensor, a predictor with oneDNN gets them wrong.
+        angles = new * self.frequencies
+        cos, sin = paddle.cos(paddle.stack([angles, angles - math.pi / 2])).unbind()
+        mask = (positions > new).astype("float32") * -1e30
+        x = F.embedding(tokens, self.embed_tokens.weight) * self.config["embedding_multiplier"]
+        caches = cache.unbind()
+        for index, layer in enumerate(self.layers):
+            x, caches[index] = layer(x, cos, sin, mask, caches[index])
+        return self.embed_tokens(self.norm(x)) / self.config["logits_scaling"], paddle.stack(caches)
+
+    def dense_weights(self) -> dict[str, Tensor]:
+        """All but the MoE blocks', under the checkpoint's names."""
+        return {name: w for name, w in self.named_parameters("model") if ".moe." not in name}
 
     def tokenizer(self) -> Any:
         return Tokenizer.from_file(str(self.checkpoint.path("tokenizer.json")))
@@ -107,38 +156,40 @@ class Granite:
         for layer in self.layers:
             layer.moe = layer.moe.quantize(quant_method, group_size=group_size)
 
-    @paddle.no_grad()
-    def hidden_states(self, tokens: list[int], caches: list[Cache]) -> Tensor:
-        start = caches[0][0].shape[1] if caches[0] else 0
-        positions = np.arange(start, start + len(tokens))[:, None]
-        angles = positions * self.frequencies
-        cos, sin, mask = (
-            paddle.to_tensor(array, "float32")
-            for array in (
-                np.hstack([np.cos(angles), np.cos(angles)]),
-                np.hstack([-np.sin(angles), np.sin(angles)]),
-                np.where(np.arange(start + len(tokens)) > positions, -np.inf, 0),
-            )
+    def save(self, folder: Path) -> None:
+        self._start_folder(folder)
+        arrays = {name: weight.numpy() for name, weight in self.dense_weights().items()}
+        safetensors.numpy.save_file(arrays, folder / "model.safetensors")
+        for index, layer in enumerate(self.layers):
+            layer.moe.save_pretrained(folder / f"moe.{index}")
+
+    def export(self, folder: Path) -> None:
+        """One graph of `forward`, for any number of new and of past tokens."""
+        self._start_folder(folder)
+        cache = InputSpec([size or None for size in self.cache_shape], "float32", "cache")
+        paddle.jit.save(
+            self, str(folder / "granite"), [InputSpec([None], "int64", "tokens"), cache]
         )
-        x = F.embedding(paddle.to_tensor(tokens), self.embedding)
-        x = x * self.config["embedding_multiplier"]
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer(x, cos, sin, mask, cache)
-        return rms_norm(x, self.norm, self.config["rms_norm_eps"])
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        products = paddle.matmul(hidden, self.embedding, transpose_y=True)
-        return products / self.config["logits_scaling"]
+    def _start_folder(self, folder: Path) -> None:
+        if folder.exists() and any(folder.iterdir()):
+            raise FileExistsError(f"{folder} is not empty")
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in ("config.json", "tokenizer.json"):
+            shutil.copyfile(self.checkpoint.path(name), folder / name)
 
+    @paddle.no_grad()
     def generate(self, tokens: list[int], count: int) -> Iterator[int]:
         """The `count` likeliest tokens, one after the other."""
-        caches: list[Cache] = [[] for _ in self.layers]
+        cache = paddle.zeros(self.cache_shape)
         for _ in range(count):
-            tokens = [int(self.logits(self.hidden_states(tokens, caches)[-1:]).argmax())]
+            logits, cache = self(paddle.to_tensor(tokens), cache)
+            tokens = [int(logits[-1].argmax())]
             yield tokens[0]
 
+    @paddle.no_grad()
     def perplexity(self, tokens: list[int]) -> float:
-        logits = self.logits(self.hidden_states(tokens[:-1], [[] for _ in self.layers]))
+        logits, _ = self(paddle.to_tensor(tokens[:-1]), paddle.zeros(self.cache_shape))
         return math.exp(float(F.cross_entropy(logits, paddle.to_tensor(tokens[1:]))))
 
 
@@ -153,6 +204,8 @@ def main() -> None:
     parser.add_argument("--quantize", metavar="METHOD", help="as in FusedMoE.quantize")
     parser.add_argument("--group-size", type=int, help="as in FusedMoE.quantize")
     parser.add_argument("--perplexity", type=Path, metavar="FILE", help="score this text instead")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="write the model there too")
+    parser.add_argument("--export", type=Path, metavar="FOLDER", help="write its graph there too")
     options = parser.parse_args()
 
     text = options.perplexity.read_text("utf-8") if options.perplexity else options.prompt
@@ -163,6 +216,10 @@ def main() -> None:
         parser.error(f"the text is too short: it has {len(tokens)} tokens")
     if options.quantize:
         model.quantize(options.quantize, options.group_size)
+    if options.save:
+        model.save(options.save)
+    if options.export:
+        model.export(options.export)
     if options.perplexity:
         print(f"perplexity {model.perplexity(tokens):.3f} over {len(tokens)} tokens")
         return

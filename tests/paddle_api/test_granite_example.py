@@ -10,7 +10,9 @@ torch = pytest.importorskip("torch")
 tokenizers = pytest.importorskip("tokenizers")
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples/granite.py")
+SERVER = str(Path(EXAMPLE).with_name("serve_granite.py"))
 PROMPT = [5, 9, 3, 20, 11]
+TEXT = "".join(f"{token} " for token in PROMPT)
 
 
 @pytest.fixture(scope="module")
@@ -33,26 +35,42 @@ def granite(tmp_path_factory):
     return folder, model
 
 
-def run_example(monkeypatch, capsys, folder, *arguments):
-    monkeypatch.setattr(sys, "argv", [EXAMPLE, "--model", *map(str, (folder, *arguments))])
-    runpy.run_path(EXAMPLE, run_name="__main__")
-    return capsys.readouterr().out
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def result_line(program, *arguments):
+        monkeypatch.setattr(sys, "argv", [program, *map(str, arguments)])
+        runpy.run_path(program, run_name="__main__")
+        return capsys.readouterr().out.splitlines()[-1 if "--perplexity" in arguments else -2]
+
+    return result_line
 
 
-def test_greedy_tokens_equal_transformers(granite, monkeypatch, capsys):
+def test_greedy_tokens_equal_transformers_eagerly_and_served(granite, run, tmp_path):
     folder, model = granite
     expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=32, do_sample=False)[0]
     assert len(set(expected.tolist()[len(PROMPT) :])) > 3
-    prompt = " ".join(map(str, PROMPT)) + " "
-    printed = run_example(monkeypatch, capsys, folder, "--dtype", "float32", prompt)
-    assert list(map(int, printed.splitlines()[0].split())) == expected.tolist()
+    printed = run(EXAMPLE, "--model", folder, "--dtype", "float32", "--export", tmp_path, TEXT)
+    assert list(map(int, printed.split())) == expected.tolist()
+    assert run(SERVER, tmp_path, TEXT) == printed
+
+
+def test_a_quantised_model_is_saved_loaded_and_served(granite, run, tmp_path):
+    saved, graph = tmp_path / "saved", tmp_path / "graph"
+    quantised = run(
+        EXAMPLE, "--model", granite[0], "--quantize", "weight_only_int4", "--save", saved, TEXT
+    )
+    assert quantised != run(EXAMPLE, "--model", granite[0], TEXT)
+    assert run(EXAMPLE, "--model", saved, "--export", graph, TEXT) == quantised
+    assert run(SERVER, graph, TEXT) == quantised
+    with pytest.raises(FileExistsError):
+        run(EXAMPLE, "--model", saved, "--save", saved, TEXT)
 
 
 @pytest.mark.parametrize("options", [(), ("--quantize", "weight_only_int8")])
-def test_perplexity_equals_transformers(granite, options, monkeypatch, capsys, tmp_path):
+def test_perplexity_equals_transformers(granite, options, run, tmp_path):
     folder, model = granite
     text = torch.arange(3, 32).repeat(2)[None]
     (tmp_path / "text").write_text(" ".join(map(str, text[0].tolist())))
-    printed = run_example(monkeypatch, capsys, folder, "--perplexity", tmp_path / "text", *options)
+    printed = run(EXAMPLE, "--model", folder, "--perplexity", tmp_path / "text", *options)
     expected = math.exp(model(text, labels=text).loss)
     assert float(printed.split()[1]) == pytest.approx(expected, rel=0.01)
