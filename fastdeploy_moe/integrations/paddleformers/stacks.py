@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import weakref
 from collections.abc import Sequence
@@ -98,6 +99,7 @@ class Stack:
             if self.transposed:
                 part.set_value = functools.partial(_set_by_strides, weakref.ref(part))
         self._tensor = stack
+        ctypes.CDLL(None).malloc_trim(0)  # or glibc keeps the parts' old memory for itself
 
 
 class ListedExperts:
