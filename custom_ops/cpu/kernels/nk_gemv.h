@@ -76,6 +76,9 @@ class NkGemv {
         weights[v] = panel.weights + offset_of<Decoder>(own, 0, panel.stride);
       }
       const uint8_t* ahead = weights[0] + lead * panel.stride;
+      for (int64_t at = 0; at < kColumns * bytes_of<Decoder>(panel.depth); at += kPageBytes) {
+        touch_page(ahead + at + kPageLeadBytes);
+      }
       Floats totals[kRows][kVectors] = {};
       const Step* steps = inputs;
       const auto step = [&](int k, int bytes) MOE_INLINE_LAMBDA {
