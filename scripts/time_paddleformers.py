@@ -84,9 +84,8 @@ def main() -> None:
     fastdeploy_moe.convert(model)
     print(f"convert took {time.perf_counter() - start:.1f} s.")
     print(f"The peak of memory went from {peak:.2f} to {peak_gigabytes():.2f} GB.")
-    print(
-        f"The logits differ by {float((model(prompt[:, :16])[0] - expected).abs().max()):.1e} at most."
-    )
+    difference = float((model(prompt[:, :16])[0] - expected).abs().max())
+    print(f"The logits differ by {difference:.1e} at most.")
     times["converted, float32"] = milliseconds(model, prompt)
     for layer in model.model.layers:
         layer.mlp.experts.to(dtype="bfloat16")
