@@ -21,6 +21,7 @@ from .ops import (
     moe_topk_select,
     noaux_tc,
 )
+from .quantization import quantize_experts
 
 __version__ = "0.1.0"
 
@@ -43,6 +44,7 @@ __all__ = [
     "moe_shared_expert",
     "moe_topk_select",
     "noaux_tc",
+    "quantize_experts",
 ]
 
 if TYPE_CHECKING:

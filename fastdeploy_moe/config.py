@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from .activations import Activation
 from .experts import ExpertWeights
-from .formats import SCALE, SUFFIXES, UNQUANTIZED, TensorSpec, WeightFormat
+from .formats import GLOBAL_SCALE, SCALE, SUFFIXES, UNQUANTIZED, TensorSpec, WeightFormat
 
 DTYPES = ("bfloat16", "float16", "float32")
 _MOST_EXPERTS = 4096
@@ -23,7 +23,7 @@ MATRICES = (*ROUTED_MATRICES, *(SHARED + name for name in ROUTED_MATRICES))
 # These are float32, and are neither quantised nor cut into shards.
 ROUTER_PARAMETERS = ("gate_weight", "gate_bias", "gate_correction_bias", "shared_gate_weight")
 EXPERT_BIASES = ("up_gate_proj_bias", "down_proj_bias")
-SCALES = frozenset(name + SCALE for name in MATRICES)
+SCALES = frozenset(name + suffix for name in MATRICES for suffix in (SCALE, GLOBAL_SCALE))
 PARAMETERS = (
     *ROUTER_PARAMETERS,
     *(name + suffix for suffix in SUFFIXES for name in MATRICES),

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import rounding
 from ._arrays import Array, stack_experts
-from .rounding import round_to_fp8_blocks, round_to_integers
+from .packing import TILE
 
 VALUES, SCALE, ZERO_POINT, GLOBAL_SCALE = "", "_scale", "_zero_point", "_global_scale"
 NO_GROUPS = -1
 FP8_BLOCK = 128
-_INTEGER_TILE = 64
 # Quantising this many columns at a time stays in cache. No format's scale may straddle two slabs.
 _SLAB = 128
 
@@ -78,7 +78,7 @@ class StoredTensor:
 
 @dataclass(frozen=True, eq=False)
 class WeightFormat:
-    """A `quant_method` with one `group_size`."""
+    """A `quant_method` with one `group_size`, and with zero points or without."""
 
     names: tuple[str, ...]  # the first is its own, and the others are accepted too
     group_sizes: tuple[int, ...]  # likewise
@@ -113,6 +113,11 @@ class WeightFormat:
         """An expert's width can be cut at the multiples of this."""
         groups = (tensor.inputs_per_element for tensor in self.tensors.values())
         return math.lcm(self.tensors[VALUES].input_tile, self.output_block, *groups)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The arguments that name it, in `weight_format` and in the layer."""
+        return {name: getattr(self, name) for name in ("quant_method", "group_size", "zero_points")}
 
     def specs(self, name: str, experts: int, inputs: int, outputs: int) -> dict[str, TensorSpec]:
         """The parameters that store the matrices `name`."""
@@ -160,30 +165,38 @@ class WeightFormat:
         return text + ", zero_points=True" * self.zero_points
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return weight_format, (self.quant_method, self.group_size, self.zero_points)
+        return weight_format, tuple(self.keywords.values())
 
 
 def _interleaved(bits: int) -> StoredTensor:
     """The layout of `paddle.nn.quant.weight_quantize` for architectures 75 to 100."""
     return StoredTensor(
-        "nk", "int8", outputs_per_element=8 // bits, interleaved_rows=2, input_tile=_INTEGER_TILE
+        "nk", "int8", outputs_per_element=8 // bits, interleaved_rows=2, input_tile=TILE
     )
 
 
 def _integers(bits: int, group_size: int, zero_points: bool = False) -> WeightFormat:
     grouped = group_size != NO_GROUPS
     scale = StoredTensor("kn", inputs_per_element=group_size) if grouped else StoredTensor("n")
+    round_to: Callable[..., tuple[Array, ...]]
+    if zero_points:
+        round_to = rounding.fit_int4_with_zero_points
+    elif bits == 4 and grouped:
+        round_to = rounding.fit_int4
+    else:  # as weight_quantize does
+        round_to = functools.partial(rounding.round_to_integers, bits=bits)
     return WeightFormat(
         (f"weight_only_int{bits}",),
         (group_size,),
         {VALUES: _interleaved(bits), SCALE: scale}
         | ({ZERO_POINT: replace(scale, dtype="int8")} if zero_points else {}),
-        functools.partial(round_to_integers, bits=bits, group_size=group_size if grouped else None),
+        functools.partial(round_to, group_size=group_size if grouped else None),
         size_multiple=max(group_size, 8 * bits),
     )
 
 
 BIAS = StoredTensor("n")
+# The ops also take one for each matrix or half. This form can be cut anywhere.
 COLUMN_SCALES = StoredTensor("n", "float32")
 
 UNQUANTIZED = WeightFormat(("none", "None", "w16a16"), (NO_GROUPS,), {VALUES: StoredTensor("kn")})
@@ -194,50 +207,55 @@ BLOCK_FP8 = WeightFormat(
         VALUES: StoredTensor("nk", "float8_e4m3fn"),
         SCALE: StoredTensor("nk", "float32", FP8_BLOCK, FP8_BLOCK),
     },
-    functools.partial(round_to_fp8_blocks, block=FP8_BLOCK),
+    functools.partial(rounding.round_to_fp8_blocks, block=FP8_BLOCK),
+)
+MXFP4 = WeightFormat(
+    ("mxfp4",),
+    (32, NO_GROUPS),
+    {VALUES: _interleaved(4), SCALE: StoredTensor("kn", "uint8", 32)},
+    functools.partial(rounding.fit_mxfp4, group_size=32),
+    size_multiple=32,
+)
+NVFP4 = WeightFormat(
+    ("nvfp4",),
+    (16, NO_GROUPS),
+    {
+        VALUES: _interleaved(4),
+        SCALE: StoredTensor("kn", "float8_e4m3fn", 16),
+        GLOBAL_SCALE: COLUMN_SCALES,
+    },
+    functools.partial(rounding.fit_nvfp4, group_size=16),
+    size_multiple=16,
+)
+COLUMN_FP8 = WeightFormat(
+    ("weight_only_fp8",),
+    (NO_GROUPS,),
+    {VALUES: BLOCK_FP8.tensors[VALUES], SCALE: COLUMN_SCALES},
+    rounding.round_to_fp8_columns,
 )
 # The first record of a quant_method has its default group size.
 FORMATS = (
     UNQUANTIZED,
     *(_integers(8, group_size) for group_size in (NO_GROUPS, 64, 128)),
-    *(_integers(4, group_size) for group_size in (64, 128, NO_GROUPS)),
+    *(
+        _integers(4, group_size, zero_points)
+        for zero_points in (False, True)
+        for group_size in (32, 64, 128, NO_GROUPS)
+    ),
+    MXFP4,
+    NVFP4,
+    COLUMN_FP8,
+    replace(BLOCK_FP8, names=COLUMN_FP8.names, group_sizes=(FP8_BLOCK,)),
     BLOCK_FP8,
-)
-OP_FORMATS = (
-    *FORMATS,
-    _integers(4, 32),
-    *(_integers(4, group_size, zero_points=True) for group_size in (32, 64, 128, NO_GROUPS)),
-    WeightFormat(
-        ("mxfp4",),
-        (32, NO_GROUPS),
-        {VALUES: _interleaved(4), SCALE: StoredTensor("kn", "uint8", 32)},
-        size_multiple=32,
-    ),
-    WeightFormat(
-        ("nvfp4",),
-        (16, NO_GROUPS),
-        {
-            VALUES: _interleaved(4),
-            SCALE: StoredTensor("kn", "float8_e4m3fn", 16),
-            GLOBAL_SCALE: COLUMN_SCALES,
-        },
-        size_multiple=16,
-    ),
-    WeightFormat(
-        ("weight_only_fp8",),
-        (NO_GROUPS,),
-        {VALUES: BLOCK_FP8.tensors[VALUES], SCALE: COLUMN_SCALES},
-    ),
-    WeightFormat(("weight_only_fp8",), (FP8_BLOCK,), BLOCK_FP8.tensors, BLOCK_FP8.rounding),
 )
 SUFFIXES = tuple(dict.fromkeys(suffix for record in FORMATS for suffix in record.tensors))
 
 
 def formats_named(quant_method: str) -> list[WeightFormat]:
     """One for each group size, the default first."""
-    if found := [record for record in OP_FORMATS if quant_method in record.names]:
+    if found := [record for record in FORMATS if quant_method in record.names]:
         return found
-    names = tuple(dict.fromkeys(record.quant_method for record in OP_FORMATS))
+    names = tuple(dict.fromkeys(record.quant_method for record in FORMATS))
     raise ValueError(f"quant_method must be one of {names}, but is {quant_method!r}")
 
 

@@ -8,7 +8,7 @@ from support.checks import assert_rows_close, assert_same_bits
 from support.problems import BF16, FP8, FP16, FP32
 
 from fastdeploy_moe import reference
-from fastdeploy_moe.formats import FORMATS, OP_FORMATS, weight_format
+from fastdeploy_moe.formats import FORMATS, weight_format
 from fastdeploy_moe.reference.formats import CODECS
 from fastdeploy_moe.rounding import to_e4m3
 
@@ -76,7 +76,7 @@ def test_e4m3_rounding_on_and_beside_every_tie():
 
 
 def test_the_reference_knows_the_same_formats():
-    assert {record.quant_method for record in OP_FORMATS if record.is_quantized} == CODECS.keys()
+    assert {record.quant_method for record in FORMATS if record.is_quantized} == CODECS.keys()
 
 
 def test_finding_a_record():

@@ -164,7 +164,7 @@ class Workload:
         ]
         if problem.shared_width:
             chosen.append((1.0, arrays["shared"], problem.shared_width))
-        stored = weight_format(problem.quant_method, problem.group_size)
+        stored = weight_format(problem.quant_method, problem.group_size, problem.zero_points)
 
         def term(weight: float, expert: ExpertWeights, features: range | None) -> Array:
             slab = _slab(expert, stored, features) if features else expert

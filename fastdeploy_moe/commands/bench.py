@@ -79,8 +79,7 @@ def run_bench(options: argparse.Namespace) -> bool:
         shared_width=config.shared_intermediate_size,
         activation=config.activation,
         dtype=options.dtype,
-        quant_method=stored.quant_method,
-        group_size=stored.group_size,
+        **stored.keywords,
     )
     routing: dict[str, Any] = {name: getattr(config, name) for name in _ROUTING}
     workload = Workload(device, problem, routing)

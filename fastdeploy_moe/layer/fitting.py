@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array
+from ..activations import Activation
 from ..config import (
     DTYPES,
     EXPERT_BIASES,
@@ -24,6 +25,7 @@ from ..formats import (
     SCALE,
     SUFFIXES,
     VALUES,
+    ZERO_POINT,
     TensorSpec,
     WeightFormat,
     formats_named,
@@ -38,9 +40,7 @@ CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "int8"}
 BIASES = ("gate_bias", "gate_correction_bias", *EXPERT_BIASES)
 _ROUNDING = 2.0**-8  # what a scale suffers in bfloat16
 _WHOLE_LAYER = {"gate_weight", *ROUTED_MATRICES}
-_ADVICE = (
-    "make the layer with the sizes, options, dtype, quant_method and group_size that were saved"
-)
+_ADVICE = "make the layer with the sizes, options, dtype and format that were saved"
 
 
 def spec_of(value: Any) -> TensorSpec:
@@ -131,7 +131,7 @@ def cast(name: str, array: Array, dtype: str) -> Array:
     return result
 
 
-def _stored_width(prefix: str, given: Specs, quant_method: str) -> int:
+def _stored_width(prefix: str, given: Specs, quant_method: str, activation: Any) -> int:
     """The I of the routed experts, or with the prefix SHARED of the shared one, if there is one."""
     if (name := f"{prefix}down_proj_weight") not in given:
         return 0
@@ -140,7 +140,14 @@ def _stored_width(prefix: str, given: Specs, quant_method: str) -> int:
         raise ValueError(
             f"{name} must have three axes, the first for the experts, but is {given[name]}"
         )
-    return shape[1 + stored.axes.index("k")] * stored.inputs_per_element
+    inputs = shape[1 + stored.axes.index("k")] * stored.inputs_per_element
+    first = given.get(f"{prefix}up_gate_proj_weight")
+    if first and len(first.shape) == 3:  # which shows whether those inputs were filled up
+        outputs = first.shape[1 + stored.axes.index("n")] * stored.outputs_per_element
+        width = outputs // Activation.of(activation).columns_per_feature
+        if 0 < inputs - width < stored.input_tile:
+            return width
+    return inputs
 
 
 def stored_formats(config: LayerConfig, given: Specs, *quant_methods: Any) -> LayerFormats:
@@ -156,7 +163,9 @@ def stored_formats(config: LayerConfig, given: Specs, *quant_methods: Any) -> La
                 for name, spec in record.specs(matrix, *shapes[matrix]).items()
             )
 
-        return min(formats_named(quant_method), key=misfits)
+        records = formats_named(quant_method)
+        zero_points = any(prefix + name + ZERO_POINT in given for name in ROUTED_MATRICES)
+        return min(records, key=lambda record: (record.zero_points != zero_points, misfits(record)))
 
     routed, shared = map(closest, ("", SHARED), quant_methods)
     return LayerFormats(routed, shared if config.shared_intermediate_size else routed)
@@ -174,6 +183,7 @@ def describe(
     shared_quant_method: str | None,
     dtype: Any,
     group_size: int | None = None,
+    zero_points: bool = False,
     **options: Any,
 ) -> tuple[LayerConfig, LayerFormats, str]:
     """The layer that has these parameters. What the arguments also say must agree with them."""
@@ -182,19 +192,25 @@ def describe(
     if shared_quant_method is None:
         has_scales = SHARED + "down_proj_weight" + SCALE in given
         shared_quant_method = quant_method if has_scales else "none"
+    activation = options.get("activation", LayerConfig.activation)
+    shared_activation = options.get("shared_activation") or activation
     evident: dict[str, Any] = {
         "hidden_size": router[0],
         "num_experts": router[1],
-        "moe_intermediate_size": _stored_width("", given, quant_method),
-        "shared_intermediate_size": _stored_width(SHARED, given, shared_quant_method),
+        "moe_intermediate_size": _stored_width("", given, quant_method, activation),
+        "shared_intermediate_size": _stored_width(
+            SHARED, given, shared_quant_method, shared_activation
+        ),
         "use_correction_bias": "gate_correction_bias" in given,
         "with_bias": any(name in given for name in ("gate_bias", *EXPERT_BIASES)),
         "shared_expert_gate": "shared_gate_weight" in given,
     }
     config = LayerConfig(**options | evident)
     formats = stored_formats(config, given, quant_method, shared_quant_method)
-    if group_size is not None:
-        formats = formats._replace(routed=weight_format(quant_method, group_size))
+    if group_size is not None or zero_points:
+        routed = formats.routed
+        stated = group_size or routed.group_size, zero_points or routed.zero_points
+        formats = formats._replace(routed=weight_format(quant_method, *stated))
     if dtype is not None:
         options["dtype"] = dtype_name(dtype)
     evident["dtype"] = stored_dtype(config, formats, given) or options.get("dtype", DTYPES[0])

@@ -69,6 +69,7 @@ class FusedMoE(ParameterHolder):
         dtype: Any = "bfloat16",
         quant_method: str = "none",
         group_size: int | None = None,
+        zero_points: bool = False,
         shared_quant_method: str | None = None,
     ) -> None:
         config = LayerConfig(
@@ -90,7 +91,7 @@ class FusedMoE(ParameterHolder):
             shared_expert_gate=shared_expert_gate,
             batch_invariant=batch_invariant,
         )
-        routed = weight_format(quant_method, group_size)
+        routed = weight_format(quant_method, group_size, zero_points)
         same = shared_quant_method in (None, *routed.names) or not shared_intermediate_size
         formats = LayerFormats(routed, routed if same else weight_format(str(shared_quant_method)))
         self._start(config, formats, dtype_name(dtype))
@@ -156,6 +157,7 @@ class FusedMoE(ParameterHolder):
         dtype: Any = None,
         quant_method: str | None = None,
         group_size: int | None = None,
+        zero_points: bool = False,
         revision: str | None = None,
         shard: str | None = None,
         group: Any = None,
@@ -168,7 +170,7 @@ class FusedMoE(ParameterHolder):
         quantised as it is read. With `shard`, a mode of `shard()`, only this rank's part is read.
         """
         find = functools.partial(
-            open_source, source, layer, revision, dtype, quant_method, group_size
+            open_source, source, layer, revision, dtype, quant_method, group_size, zero_points
         )
         sharding = group, shard, placement, max_tokens_per_rank
         if shard is not None:
@@ -189,11 +191,13 @@ class FusedMoE(ParameterHolder):
         arrays = {name: as_array(weight) for name, weight in tensors.items()}
         saved.save(folder, self.config, self._formats, self._dtype_name, arrays)
 
-    def quantize(self, quant_method: str, *, group_size: int | None = None) -> FusedMoE:
+    def quantize(
+        self, quant_method: str, *, group_size: int | None = None, zero_points: bool = False
+    ) -> FusedMoE:
         """A copy whose experts are quantised, the shared one too. The router stays as it is."""
         if self._formats.routed.is_quantized:
             raise ValueError(f"this layer is already quantised, with {self._formats.routed}")
-        record = weight_format(quant_method, group_size)
+        record = weight_format(quant_method, group_size, zero_points)
         if record.rounding is None:
             raise ValueError(f"weights cannot be quantised to {record}")
         shared = self._formats.shared

@@ -70,6 +70,10 @@ class ParameterHolder(Layer):
         return self._formats.routed.group_size
 
     @property
+    def zero_points(self) -> bool:
+        return self._formats.routed.zero_points
+
+    @property
     def shared_quant_method(self) -> str:
         return self._formats.shared.quant_method
 

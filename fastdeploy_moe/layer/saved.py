@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -17,8 +18,8 @@ import safetensors.numpy
 from .._arrays import Array
 from ..activations import Activation
 from ..checkpoints.files import map_tensors
-from ..config import LayerConfig, LayerFormats, dtype_name
-from ..formats import weight_format
+from ..config import SHARED, LayerConfig, LayerFormats, dtype_name
+from ..formats import WeightFormat, weight_format
 
 DESCRIPTION = "fused_moe.json"
 _FORMAT_VERSION = 1
@@ -48,10 +49,8 @@ def save(
         "format_version": _FORMAT_VERSION,
         "options": vars(config) | activations,
         "dtype": dtype,
-        "quant_method": formats.routed.quant_method,
-        "group_size": formats.routed.group_size,
-        "shared_quant_method": formats.shared.quant_method,
-        "shared_group_size": formats.shared.group_size,
+        **formats.routed.keywords,
+        **{SHARED + name: value for name, value in formats.shared.keywords.items()},
         "weights": weights,
         "parameters": list(arrays),
     }
@@ -98,10 +97,7 @@ def load(folder: Path) -> tuple[LayerConfig, LayerFormats, str, dict[str, Array]
                 if isinstance(options[name], dict):
                     options[name] = Activation(**options[name])
             config, dtype = LayerConfig(**options), dtype_name(description["dtype"])
-            formats = LayerFormats(
-                weight_format(description["quant_method"], description["group_size"]),
-                weight_format(description["shared_quant_method"], description["shared_group_size"]),
-            )
+            formats = LayerFormats(_format_in(description, ""), _format_in(description, SHARED))
             weights = folder / Path(description["weights"]).name
             names = set(description["parameters"])
         except KeyError as error:
@@ -112,6 +108,14 @@ def load(folder: Path) -> tuple[LayerConfig, LayerFormats, str, dict[str, Array]
     if strays := names ^ arrays.keys():
         raise ValueError(f"only one of {path} and {weights.name} has the tensor {min(strays)}")
     return config, formats, dtype, arrays
+
+
+def _format_in(description: Mapping[str, Any], prefix: str) -> WeightFormat:
+    return weight_format(
+        description[f"{prefix}quant_method"],
+        description[f"{prefix}group_size"],
+        description.get(f"{prefix}zero_points", False),
+    )
 
 
 @contextmanager

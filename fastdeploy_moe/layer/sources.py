@@ -33,14 +33,19 @@ def open_source(
     dtype: Any,
     quant_method: str | None,
     group_size: int | None,
+    zero_points: bool = False,
 ) -> Source:
     """Reads no weights."""
     if quant_method is None and group_size not in (None, NO_GROUPS):
         raise ValueError(f"group_size={group_size!r} needs a quant_method, but that is None")
+    if quant_method is None and zero_points:
+        raise ValueError("zero_points needs a quant_method, but that is None")
     dtype = None if dtype is None else dtype_name(dtype)
 
     def target(config: LayerConfig, stored: LayerFormats) -> LayerFormats:
-        routed, shared = (_target(record, quant_method, group_size) for record in stored)
+        routed, shared = (
+            _target(record, quant_method, group_size, zero_points) for record in stored
+        )
         formats = LayerFormats(routed, shared if config.shared_intermediate_size else routed)
         config.check_sizes(formats)
         return formats
@@ -66,10 +71,14 @@ def open_source(
 Target = Callable[[LayerConfig, LayerFormats], LayerFormats]
 
 
-def _target(stored: WeightFormat, quant_method: str | None, group_size: int | None) -> WeightFormat:
-    if quant_method is None or (quant_method in stored.names and group_size is None):
+def _target(
+    stored: WeightFormat, quant_method: str | None, group_size: int | None, zero_points: bool
+) -> WeightFormat:
+    if quant_method is None:
         return stored
-    wanted = weight_format(quant_method, group_size)
+    if quant_method in stored.names:  # what is not asked for stays
+        group_size, zero_points = group_size or stored.group_size, zero_points or stored.zero_points
+    wanted = weight_format(quant_method, group_size, zero_points)
     if stored.is_quantized and wanted is not stored:
         raise ValueError(
             f"the experts are already quantised, with {stored}, so they cannot be given {wanted}"

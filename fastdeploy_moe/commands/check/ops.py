@@ -33,7 +33,7 @@ def checks(device: Device) -> Iterator[Check]:
     with_weights = ("moe_expert_ffn", "moe_block")
     dtypes = ("bfloat16", "float16") if device.on_gpu else ("bfloat16", "float16", "float32")
     for record in FORMATS:
-        options = {"quant_method": record.quant_method, "group_size": record.group_size}
+        options = record.keywords
         yield str(record), check(with_weights, *(options | {"dtype": dtype} for dtype in dtypes))
     for layout in testing.LAYOUTS:
         yield f"weights laid out as {layout}", check(with_weights, {"layout": layout})
