@@ -25,6 +25,13 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike, make: Any = np.empty
     return buffer[start : start + size].view(dtype).reshape(shape)
 
 
+def underflows(exact: Array, rounded: Array) -> bool:
+    """Whether any expert's scales lost more than bfloat16 would take from them."""
+    exact, rounded = (a.reshape(len(a), -1).astype(np.float64) for a in (exact, rounded))
+    errors, sizes = (np.linalg.norm(a, axis=1) for a in (rounded - exact, exact))
+    return bool((errors > 2.0**-8 * sizes).any())
+
+
 def stack_experts(
     work: Callable[[int], Mapping[str, Array]], experts: Sequence[int], label: str
 ) -> dict[str, Array]:

@@ -16,7 +16,8 @@ from .families import family_of
 from .family import InOut, OutIn
 from .files import Checkpoint
 from .model_config import ModelConfig
-from .readers import Stored, copy_floats, readers_for
+from .quantization_config import readers_for
+from .readers import Stored, copy_floats
 from .tensors import BlockTensors, expect_shape
 
 
@@ -41,7 +42,7 @@ class Block:
             raise TypeError(f"layer must be an int, but is {layer!r}")
         checkpoint = Checkpoint(source, revision)
         self._family = family = family_of(checkpoint.config)
-        readers = readers_for(checkpoint.config)
+        readers = readers_for(checkpoint)
         self._tensors = tensors = BlockTensors(checkpoint, family, layer)
         for name, reason in family.refused.items():
             if name in tensors:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from .._arrays import Array, aligned_empty, stack_experts
 from ..activations import HALVES, INTERLEAVED, UNGATED, Activation
 from ..formats import UNQUANTIZED, VALUES, WeightFormat
 from .family import Mlp
-from .readers import DENSE, Component, Reader, Stored, copy_floats
+from .readers import DENSE, WHOLE, Component, Reader, Stored, copy_floats
 from .tensors import BlockTensors, expect_shape
 
 Convert = Callable[[str, Array], Mapping[str, Array]]
@@ -27,7 +28,13 @@ class _Piece:
     inputs: range
 
 
+def _whole(name: str, shape: tuple[int, int]) -> _Piece:
+    return _Piece(name, shape, *map(range, shape))
+
+
 def _covering(indices: range, step: int) -> slice:
+    if step == WHOLE:
+        return slice(None)
     return slice(indices.start // step, -(-indices.stop // step))
 
 
@@ -106,44 +113,75 @@ class StoredExperts:
         """The two matrices' parameters, which get these `names`."""
         convert = convert if self.format is UNQUANTIZED else None
         arrays: dict[str, Array] = {}
+        self.format.check_size("the experts' width", len(width))
+        self.format.check_size("hidden_size", self._hidden)
         for name, pieces in zip(names, self._pieces(self.mlp, width), strict=True):
             self._check_cuts(pieces)
             arrays |= self._read_stacks(name, pieces, dtype, experts, convert)
         return arrays
 
     def _claim_matrices(self) -> WeightFormat:
-        formats = set()
-        for expert in range(self._count or 1):
-            for name in (template.format(expert=expert) for template in self.mlp.names):
-                reader = self._reader(name)
-                self._tensors.claim(component.name(name) for component in reader.components)
-                formats.add(reader.format)
+        formats, pieces = set(), self._whole_pieces(self.mlp)
+        for expert, piece in itertools.product(range(self._count or 1), pieces):
+            reader, name = self._reader(piece, expert), piece.name.format(expert=expert)
+            self._tensors.claim(component.name(name) for component in reader.components)
+            extras = (extra.name(name) for extra in reader.extras)
+            self._tensors.claim(filter(self._tensors.__contains__, extras))
+            formats.add(reader.format)
         # One stack has one format. Where a quantiser left some matrices out, the rest are decoded.
         return formats.pop() if len(formats) == 1 else UNQUANTIZED
 
-    def _reader(self, name: str) -> Reader:
-        for reader in self._readers:
-            if all(component.name(name) in self._tensors for component in reader.components):
-                return reader
-        return DENSE
+    def _readers_of(self, name: str) -> list[Reader]:
+        """Those that find all of their components, and need as many as any other."""
+        found = [
+            reader
+            for reader in self._readers
+            if all(component.name(name) in self._tensors for component in reader.components)
+        ] or [self._closest_reader(name)]
+        return [reader for reader in found if len(reader.components) == len(found[0].components)]
 
-    def _has(self, template: str) -> bool:
-        name = template.format(expert=0)
-        return self._reader(name).components[0].name(name) in self._tensors
+    def _closest_reader(self, name: str) -> Reader:
+        """For a matrix that lacks a tensor, so that the error names it."""
+        started = (r for r in self._readers if r.components[0].name(name) in self._tensors)
+        return next(started, DENSE)
 
-    def _stored_width(self) -> int:
-        down = self._reader(self.mlp.down).components[0]
-        elements = self._tensors[down.name(self.mlp.down)].size
-        return elements * down.outputs_per_element * down.inputs_per_element // self._hidden
+    def _reader(self, piece: _Piece, expert: int) -> Reader:
+        """Where the names leave a choice, the shapes and dtypes make it."""
+        first, *others = readers = self._readers_of(piece.name.format(expert=expert))
+        fitting = (r for r in readers if self._can_read(piece, r.components, expert))
+        return next(fitting, first) if others else first
 
-    def _fits(self, mlp: Mlp) -> bool:
+    def _can_read(self, piece: _Piece, components: Sequence[Component], expert: int) -> bool:
         try:
-            for pieces in self._pieces(mlp, range(self.width)):
-                reader = self._reader(pieces[0].name.format(expert=0))
-                self._component(pieces[0], reader.components[0], 0)
+            for component in components:
+                self._component(piece, component, expert)
         except ValueError:
             return False
         return True
+
+    def _has(self, template: str) -> bool:
+        name = template.format(expert=0)
+        return self._readers_of(name)[0].components[0].name(name) in self._tensors
+
+    def _stored_width(self) -> int:
+        name, widths = self.mlp.down, []
+        for reader in self._readers_of(name):
+            down = reader.components[0]
+            elements = self._tensors[down.name(name)].size
+            width = elements * down.outputs_per_element * down.inputs_per_element // self._hidden
+            if self._can_read(_whole(name, (self._hidden, width)), reader.components, 0):
+                return width
+            widths.append(width)
+        return widths[0]
+
+    def _fits(self, mlp: Mlp) -> bool:
+        return all(
+            self._can_read(piece, self._reader(piece, 0).components[:1], 0)
+            for piece in self._whole_pieces(mlp)
+        )
+
+    def _whole_pieces(self, mlp: Mlp) -> list[_Piece]:
+        return [*itertools.chain(*self._pieces(mlp, range(self.width)))]
 
     def _pieces(self, mlp: Mlp, width: range) -> tuple[list[_Piece], list[_Piece]]:
         hidden = range(self._hidden)
@@ -171,30 +209,45 @@ class StoredExperts:
     def _component(self, piece: _Piece, component: Component, expert: int) -> Stored:
         name = component.name(piece.name.format(expert=expert))
         tensor, full_name = self._tensors[name], self._tensors.full_name(name)
+        if component.dtypes and tensor.dtype.name not in component.dtypes:
+            raise ValueError(
+                f"{full_name} must be {component.dtypes[0]} by config.json, but is {tensor.dtype}"
+            )
         steps = component.outputs_per_element, component.inputs_per_element
-        is_in_out = self._tensors.is_in_out(piece.name)
-        shape = [-(-size // step) for size, step in zip(piece.shape, steps, strict=True)]
+        is_in_out = component.is_in_out or self._tensors.is_in_out(piece.name)
+        shape = [-(-size // (step or size)) for size, step in zip(piece.shape, steps, strict=True)]
         rows, columns = shape[::-1] if is_in_out else shape
-        if self._count is None or "{expert}" in piece.name:
-            expect_shape(full_name, tensor, (rows, columns))
-        else:
-            if tensor.shape != (self._count * rows, columns):  # as DBRX stacks them
-                expect_shape(full_name, tensor, (self._count, rows, columns))
-            tensor = tensor.reshape(self._count, rows, columns)[expert]
+        stack = () if self._count is None or "{expert}" in piece.name else (self._count,)
+        cut = component.last_axis
+        expected = (*stack, rows, *((columns // cut, cut) if cut else (columns,)))
+        lacks_ones = WHOLE in steps and tensor.squeeze().shape == tuple(
+            n for n in expected if n > 1
+        )
+        is_dbrx_stack = bool(stack) and tensor.shape == (stack[0] * rows, columns)
+        if not lacks_ones and not is_dbrx_stack:
+            expect_shape(full_name, tensor, expected)
+        tensor = np.asarray(tensor).reshape(-1, rows, columns)[expert if stack else 0]
         part = _covering(piece.outputs, steps[0]), _covering(piece.inputs, steps[1])
-        return Stored(full_name, np.asarray(tensor.T if is_in_out else tensor)[part])
+        return Stored(full_name, (tensor.T if is_in_out else tensor)[part])
 
     def _fill(self, tensors: Mapping[str, Array], piece: _Piece, expert: int) -> None:
-        reader = self._reader(piece.name.format(expert=expert))
-        if reader.format is self.format:
-            reader.fill(tensors, *(self._component(piece, c, expert) for c in reader.components))
+        reader = self._reader(piece, expert)
+        is_packed = reader.format is self.format
+        wanted = piece if is_packed else _whole(piece.name, piece.shape)
+        components = [self._component(wanted, c, expert) for c in reader.components]
+        for name_of, check in reader.extras:
+            if check and (name := name_of(piece.name.format(expert=expert))) in self._tensors:
+                check(Stored(self._tensors.full_name(name), self._tensors[name]), piece.shape)
+        if is_packed:
+            reader.fill(tensors, *components)
             return
-        whole = _Piece(piece.name, piece.shape, *map(range, piece.shape))
-        components = [self._component(whole, c, expert) for c in reader.components]
+        for size in piece.shape:
+            reader.format.check_size(f"each side of {components[0].name}", size)
         packed = _by_outputs(reader.format, _allocate(reader.format, 1, *piece.shape, "float32"), 0)
         reader.fill(packed, *components)
-        values = reader.decode(packed)[_covering(piece.outputs, 1), _covering(piece.inputs, 1)]
-        copy_floats(tensors[VALUES], Stored(components[0].name, values))
+        values = reader.decode(packed, piece.shape[1])
+        part = _covering(piece.outputs, 1), _covering(piece.inputs, 1)
+        copy_floats(tensors[VALUES], Stored(components[0].name, values[part]))
 
     def _read_stacks(
         self,

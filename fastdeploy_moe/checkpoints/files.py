@@ -61,6 +61,9 @@ class Checkpoint:
             return path
         raise FileNotFoundError(f"{self.source} has no {file}")
 
+    def optional_json(self, file: str) -> dict[str, Any] | None:
+        return _read_json(path) if (path := self._find(file)) else None
+
     def tensor(self, name: str) -> Array:
         """A read-only map of the file: only the part that is used is read, and only while held."""
         if name not in self.files:

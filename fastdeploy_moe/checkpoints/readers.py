@@ -1,25 +1,25 @@
 """How a checkpoint stores one matrix: a record for each stored format, whatever the family.
 
-A new format is one `Reader`, and an entry in `_QUANT_METHODS` that offers it.
+A new format is one `Reader`, and an entry in quantization_config.py that offers it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import Array
-from ..formats import BLOCK_FP8, FP8_BLOCK, SCALE, UNQUANTIZED, VALUES, WeightFormat
-from .model_config import text_sections
+from .._arrays import Array, underflows
+from ..formats import BLOCK_FP8, COLUMN_FP8, FP8_BLOCK, SCALE, UNQUANTIZED, VALUES, WeightFormat
 
-_FP8 = "float8_e4m3fn"
+FP8 = "float8_e4m3fn"
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 # Copying this many rows at a time keeps a transposition in cache and a conversion small.
 _ROWS_AT_ONCE = 64
 _PADDING = 32
+WHOLE = 0  # outputs or inputs for each element: all that there are
 
 
 class Stored(NamedTuple):
@@ -36,6 +36,39 @@ class Component:
     name: Callable[[str], str]  # from the name that the family gives the matrix
     outputs_per_element: int = 1
     inputs_per_element: int = 1
+    dtypes: tuple[str, ...] = ()  # if not floats
+    is_in_out: bool = False  # whatever the order of the matrix's name
+    last_axis: int | None = None  # the size of one more axis, into which each row is cut
+
+
+class Extra(NamedTuple):
+    """A tensor that may lie beside a matrix, and that the layer does not need."""
+
+    name: Callable[[str], str]
+    # Takes it and the matrix's [N,K], and raises ValueError if leaving it out would be wrong.
+    check: Callable[[Stored, tuple[int, int]], None] | None = None
+
+
+def beside(part: str) -> Callable[[str], str]:
+    """Names another tensor of a matrix's module, or of a stack that is no module."""
+    return lambda name: (
+        name.removesuffix("weight") + part if name.endswith(".weight") else f"{name}_{part}"
+    )
+
+
+def all_zero(part: str) -> Extra:
+    def check(tensor: Stored, shape: tuple[int, int]) -> None:
+        if tensor.values.astype(np.float32).any():
+            raise ValueError(f"{tensor.name} is not zero, and the layer has no place for it")
+
+    return Extra(beside(part), check)
+
+
+# Activations are not rounded with a checkpoint's own scales.
+UNUSED_ACTIVATION_SCALES = tuple(
+    Extra(beside(part))
+    for part in ("input_scale", "input_global_scale", "input_zero_point", "activation_scale")
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,15 +79,16 @@ class Reader:
     components: tuple[Component, ...]
     # Takes the format's tensors by suffix, with the outputs as their rows, and the components.
     fill: Callable[..., None]
-    # From those tensors to floats [N,K], for experts that are not all stored alike.
-    decode: Callable[[Mapping[str, Array]], Array]
+    # From those tensors and K to floats [N,K], for experts that are not all stored alike.
+    decode: Callable[[Mapping[str, Array], int], Array]
+    extras: tuple[Extra, ...] = ()
 
 
 def copy_floats(target: Array, source: Stored) -> None:
     """Rounds to the target's dtype, and refuses what would overflow."""
     name, values = source
     if values.dtype.name not in _FLOATS:
-        cause = ", and has no scales that config.json declares" if values.dtype == _FP8 else ""
+        cause = ", and has no scales that config.json declares" if values.dtype == FP8 else ""
         raise ValueError(f"{name} is {values.dtype}{cause}: it cannot be loaded as {target.dtype}")
     values, target = np.atleast_2d(values, target)
     if values.strides[0] < values.strides[1]:
@@ -75,17 +109,28 @@ def copy_floats(target: Array, source: Stored) -> None:
         raise ValueError(f"{name} has values too large for {target.dtype}: use bfloat16") from None
 
 
+def copy_scales(target: Array, source: Stored) -> None:
+    """One scale may serve all outputs."""
+    name, values = source
+    values = np.broadcast_to(values[:, 0] if target.ndim == 1 else values, target.shape)
+    if values.dtype.name in _FLOATS and not np.isfinite(values).all():
+        raise ValueError(f"{name} has NaN or infinity among its scales")
+    copy_floats(target, Stored(name, values))
+    if target.dtype == np.float16 != values.dtype and underflows(values[None], target[None]):
+        raise ValueError(f"{name} has values too small for float16: use bfloat16")
+
+
 DENSE = Reader(
     UNQUANTIZED,
     (Component(str),),
     fill=lambda tensors, weight: copy_floats(tensors[VALUES], weight),
-    decode=lambda tensors: tensors[VALUES],
+    decode=lambda tensors, inputs: tensors[VALUES],
 )
 
 
-def _fill_block_fp8(tensors: Mapping[str, Array], weight: Stored, scale: Stored) -> None:
+def _fill_fp8(tensors: Mapping[str, Array], weight: Stored, scale: Stored) -> None:
     target, (name, values) = tensors[VALUES], weight
-    if values.dtype != _FP8:  # Tools that do not know FP8 widen it, and keep the scales.
+    if values.dtype != FP8:  # Tools that do not know FP8 widen it, and keep the scales.
         copy_floats(target, weight)
         if (target.astype(values.dtype) != values).any():
             raise ValueError(
@@ -100,52 +145,27 @@ def _fill_block_fp8(tensors: Mapping[str, Array], weight: Stored, scale: Stored)
 
     if scale.values.dtype in ("uint8", "float8_e8m0fnu"):  # powers of two
         scale = Stored(scale.name, scale.values.view("float8_e8m0fnu").astype(np.float32))
-    copy_floats(tensors[SCALE], scale)
-    if not np.isfinite(tensors[SCALE]).all():
-        raise ValueError(f"{scale.name} has NaN or infinity among its scales")
+    copy_scales(tensors[SCALE], scale)
 
 
-def _decode_block_fp8(tensors: Mapping[str, Array]) -> Array:
-    values = tensors[VALUES].astype(np.float32)
-    scales = tensors[SCALE].repeat(FP8_BLOCK, 0).repeat(FP8_BLOCK, 1)
-    values *= scales[: len(values), : values.shape[1]]
+def _decode_fp8(tensors: Mapping[str, Array], inputs: int) -> Array:
+    values, scales = tensors[VALUES].astype(np.float32), tensors[SCALE]
+    scales = (
+        scales.repeat(FP8_BLOCK, 0).repeat(FP8_BLOCK, 1) if scales.ndim == 2 else scales[:, None]
+    )
+    values *= scales[: len(values), :inputs]
     return values
 
 
-def _block_fp8(scale_name: Callable[[str], str]) -> Reader:
+_FP8_EXTRAS = (*UNUSED_ACTIVATION_SCALES, all_zero("weight_zero_point"))
+
+
+def block_fp8(scale_name: Callable[[str], str], record: WeightFormat = BLOCK_FP8) -> Reader:
     components = Component(str), Component(scale_name, FP8_BLOCK, FP8_BLOCK)
-    return Reader(BLOCK_FP8, components, _fill_block_fp8, _decode_block_fp8)
+    return Reader(record, components, _fill_fp8, _decode_fp8, _FP8_EXTRAS)
 
 
-_BLOCK_FP8 = (
-    _block_fp8(lambda name: f"{name}_scale_inv"),
-    _block_fp8(lambda name: f"{name.removesuffix('.weight')}.scale"),  # DeepSeek-V4
-)
-
-
-def _fp8_readers(quantization: Mapping[str, Any]) -> tuple[Reader, ...]:
-    for name, allowed in {"weight_block_size": [FP8_BLOCK] * 2, "expert_dtype": "fp8"}.items():
-        if quantization.get(name, allowed) != allowed:
-            raise ValueError(f"config.json's {name} must be {allowed}, but is {quantization[name]}")
-    return _BLOCK_FP8
-
-
-# From a quantization_config to the readers that its matrices may need.
-_QUANT_METHODS: dict[str, Callable[[Mapping[str, Any]], tuple[Reader, ...]]] = {"fp8": _fp8_readers}
-
-
-def readers_for(config: Mapping[str, Any]) -> tuple[Reader, ...]:
-    """In the order in which to try them. Any checkpoint may leave some matrices dense."""
-    sections = [*text_sections(config)]
-    quantization = next(filter(None, (s.get("quantization_config") for s in sections)), None)
-    if quantization is None:
-        return (DENSE,)
-    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-    if not isinstance(method, str) or method not in _QUANT_METHODS:
-        raise ValueError(
-            f"the checkpoint is quantised with {method or quantization!r}, which is not supported: "
-            f"use one in {' or '.join(_QUANT_METHODS)}, or an unquantised one with quant_method="
-        )
-    if quantization.get("expert_dtype") is None and "expert_dtype" in sections[-1]:
-        quantization = {**quantization, "expert_dtype": sections[-1]["expert_dtype"]}
-    return (*_QUANT_METHODS[method](quantization), DENSE)
+def column_fp8(scale_name: Callable[[str], str], outputs_a_scale: int) -> Reader:
+    weight = Component(str, dtypes=(FP8, *_FLOATS))
+    components = weight, Component(scale_name, outputs_a_scale, WHOLE)
+    return Reader(COLUMN_FP8, components, _fill_fp8, _decode_fp8, _FP8_EXTRAS)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
+from .._arrays import Array, underflows
 from ..activations import Activation
 from ..config import (
     DTYPES,
@@ -38,7 +38,6 @@ Specs = Mapping[str, TensorSpec]
 CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "int8"}
 # A layer uses these whenever it holds them, whatever its options say.
 BIASES = ("gate_bias", "gate_correction_bias", *EXPERT_BIASES)
-_ROUNDING = 2.0**-8  # what a scale suffers in bfloat16
 _WHOLE_LAYER = {"gate_weight", *ROUTED_MATRICES}
 _ADVICE = "make the layer with the sizes, options, dtype and format that were saved"
 
@@ -122,10 +121,9 @@ def cast(name: str, array: Array, dtype: str) -> Array:
     exact = array.astype(np.float32)
     with np.errstate(over="ignore"):
         result = exact.astype(np.float16)
-    lost = np.isinf(result).any()
+    lost = bool(np.isinf(result).any())
     if name in SCALES:  # which are up to 127 times smaller than the weights, and underflow first
-        rows, errors = (a.reshape(len(a), -1).astype(np.float64) for a in (exact, result - exact))
-        lost = (np.linalg.norm(errors, axis=1) > _ROUNDING * np.linalg.norm(rows, axis=1)).any()
+        lost = underflows(exact, result)
     if lost:
         raise ValueError(f"{name} has values that float16 cannot hold: use bfloat16")
     return result

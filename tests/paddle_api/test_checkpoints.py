@@ -159,9 +159,12 @@ def test_a_config_saved_on_windows(deepseek, deepseek_model, encoding):
         ({"num_experts_per_tok": 17}, "top_k"),
         ({"hidden_act": "relu"}, "hidden_act.*relu"),
         ({"scoring_func": "softmax"}, "scoring_func"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4.*not supported"),
-        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": None}}, "block_size"),
-        ({"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp4"}, "expert_dtype"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes.*not supported"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}},
+            "block_size",
+        ),
+        ({"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp6"}, "expert_dtype"),
     ],
 )
 def test_bad_configs(deepseek, changes, words):

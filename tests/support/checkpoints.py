@@ -23,13 +23,14 @@ def edit_config(folder, **changes):
 
 
 def save_tensors(folder, tensors, file_format="pt"):
-    contiguous = {name: np.ascontiguousarray(value) for name, value in tensors.items()}
+    contiguous = {name: np.asarray(value, order="C") for name, value in tensors.items()}
     safetensors.numpy.save_file(contiguous, folder / "model.safetensors", {"format": file_format})
 
 
 def load_tensors(folder):
     """safetensors.numpy cannot give FP8."""
     dtypes = {"F32": "float32", "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+    dtypes |= {"F16": "float16", "U8": "uint8", "I32": "int32", "I64": "int64"}
     return {
         name: np.frombuffer(entry["data"], dtypes[entry["dtype"]]).reshape(entry["shape"])
         for name, entry in safetensors.deserialize((folder / "model.safetensors").read_bytes())
