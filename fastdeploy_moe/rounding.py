@@ -136,8 +136,9 @@ def _closest_e2m1(groups: Array, trials: Sequence[Array]) -> tuple[Array, Array]
     sizes, unit, errors = np.abs(groups), _divisor(trials[0]), []
     for scale in map(_divisor, trials):
         scaled = sizes / scale[:, None]
-        addend = _rounding_addend(scaled, _E2M1)
-        scaled -= np.minimum(scaled, _E2M1_MAX) + addend - addend
+        clipped = np.minimum(scaled, _E2M1_MAX)
+        addend = _rounding_addend(clipped, _E2M1)
+        scaled -= clipped + addend - addend
         errors.append(_dot(scaled, scaled) * (scale / unit) ** 2)
     best, least = trials[0], errors[0]
     for scale, error in zip(trials[1:], errors[1:], strict=True):

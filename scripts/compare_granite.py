@@ -1,4 +1,4 @@
-"""Compares examples/granite.py with transformers on the CPU: tokens, speed and perplexity."""
+"""Compares examples/granite.py with transformers on the CPU: tokens and speed."""
 
 from __future__ import annotations
 
@@ -14,14 +14,6 @@ from typing import Any
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 PROMPTS = ("The capital of France is", "def fibonacci(n):", "A mixture of experts is a model that")
 NEW_TOKENS = 32
-FORMATS = (
-    ("weight_only_int8", -1),
-    ("weight_only_int8", 128),
-    ("block_wise_fp8", -1),
-    ("weight_only_int4", -1),
-    ("weight_only_int4", 128),
-    ("weight_only_int4", 64),
-)
 
 Generator = Callable[[list[int]], list[int]]
 
@@ -67,21 +59,8 @@ def compare_speed() -> None:
         print(f"tokens a second: ours {rates[0]:.1f}, transformers {rates[1]:.1f} ({ratio:.2f}x)")
 
 
-def compare_perplexity() -> None:
-    model = load_example("bfloat16")
-    tokens = model.tokenizer().encode((EXAMPLES / "text.txt").read_text("utf-8")).ids
-    plain, base = [layer.moe for layer in model.layers], model.perplexity(tokens)
-    print(f"bfloat16: {base:.3f} over {len(tokens)} tokens")
-    for method, group_size in FORMATS:
-        for layer, moe in zip(model.layers, plain, strict=True):
-            layer.moe = moe
-        model.quantize(method, group_size)
-        value = model.perplexity(tokens)
-        print(f"{method}, group_size {group_size}: {value:.3f} ({value / base - 1:+.2%})")
-
-
 if __name__ == "__main__":
-    checks = {"tokens": compare_tokens, "speed": compare_speed, "perplexity": compare_perplexity}
+    checks = {"tokens": compare_tokens, "speed": compare_speed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=checks)
     sys.exit(checks[parser.parse_args().what]() is False)

@@ -13,6 +13,18 @@ from fastdeploy_moe.reference.formats import CODECS
 from fastdeploy_moe.rounding import to_e4m3
 
 each_quantized = pytest.mark.parametrize("record", [f for f in FORMATS if f.rounding], ids=str)
+# On matrix_of(), a little above what each fit reaches.
+FITTED_ERRORS = {
+    weight_format("weight_only_int4", 32): 0.094,
+    weight_format("weight_only_int4", 64): 0.106,
+    weight_format("weight_only_int4", 128): 0.116,
+    weight_format("weight_only_int4", 32, True): 0.087,
+    weight_format("weight_only_int4", 64, True): 0.101,
+    weight_format("weight_only_int4", 128, True): 0.113,
+    weight_format("weight_only_int4", -1, True): 0.125,
+    weight_format("mxfp4"): 0.12,
+    weight_format("nvfp4"): 0.087,
+}
 
 
 def matrix_of(dtype, inputs=384, outputs=384, size=1.0):
@@ -25,8 +37,16 @@ def stack_of(record, matrix):
     return [part[None] for part in record.quantize("w", matrix).values()]
 
 
-def restored(record, parts):
-    return reference.dequantize(*parts, record.quant_method)[0]
+def restored(record, parts, inputs=None):
+    names = [suffix[1:] for suffix in record.tensors][2:]
+    others = dict(zip(names, parts[2:], strict=True))
+    return reference.dequantize(*parts[:2], record.quant_method, inputs=inputs, **others)[0]
+
+
+def relative_error(record, matrix):
+    exact = matrix.astype(np.float64)
+    errors = restored(record, stack_of(record, matrix), len(matrix)) - exact
+    return np.linalg.norm(errors) / np.linalg.norm(exact)
 
 
 @each_quantized
@@ -38,6 +58,10 @@ def test_quantising_gives_the_declared_tensors_and_the_references_values(record,
     declared = [(s.shape, s.dtype or dtype.name) for s in record.specs("w", 1, 384, 384).values()]
     assert [(part.shape, part.dtype.name) for part in parts] == declared
 
+    if record in FITTED_ERRORS:
+        assert not restored(record, parts)[:, 3].any()
+        assert relative_error(record, matrix) < FITTED_ERRORS[record]
+        return
     expected = reference.quantize(matrix[None], record.quant_method, record.group_size)
     assert_same_bits(parts[1], expected[1])
     # The reference divides in float64, so a tie may go the other way: just as far.
@@ -45,8 +69,31 @@ def test_quantising_gives_the_declared_tensors_and_the_references_values(record,
     np.testing.assert_allclose(*errors, atol=1e-5)
 
 
-@pytest.mark.parametrize("group_size", [-1, 64])
-@pytest.mark.parametrize(("bits", "largest"), [(8, 127), (4, 7)])
+@pytest.mark.parametrize("record", FITTED_ERRORS, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(BF16, 1e-30), (BF16, 1e30), (FP16, 2e-5), (FP16, 3000)], ids=str
+)
+def test_a_fit_holds_at_any_size(record, dtype, size):
+    assert relative_error(record, matrix_of(dtype, 128, 64, size)) < FITTED_ERRORS[record] * 1.05
+
+
+@pytest.mark.parametrize("record", FITTED_ERRORS, ids=str)
+def test_a_fit_keeps_outliers_and_weights_of_one_sign(record):
+    matrix = np.abs(matrix_of(FP32, 128, 64)) * np.resize([1, -1], 64).astype(FP32)
+    assert relative_error(record, matrix) < FITTED_ERRORS[record]
+    matrix[5] = 500
+    np.testing.assert_allclose(restored(record, stack_of(record, matrix))[5], 500, rtol=0.05)
+
+
+@pytest.mark.parametrize("record", [f for f in FITTED_ERRORS if f.size_multiple < 64], ids=str)
+def test_sizes_that_fill_no_tile(record):
+    matrix = matrix_of(BF16, 5 * record.size_multiple, 9 * record.size_multiple)
+    assert relative_error(record, matrix) < FITTED_ERRORS[record] * 1.05
+
+
+@pytest.mark.parametrize(
+    ("bits", "largest", "group_size"), [(8, 127, -1), (8, 127, 64), (4, 7, -1)]
+)
 @pytest.mark.parametrize("size", [1e-7, 3e-6, 1e-5])
 def test_scales_of_tiny_float16_weights_do_not_underflow(size, bits, largest, group_size):
     record, matrix = weight_format(f"weight_only_int{bits}", group_size), matrix_of(FP16, size=size)
@@ -80,7 +127,7 @@ def test_the_reference_knows_the_same_formats():
 
 
 def test_finding_a_record():
-    assert weight_format("weight_only_int4").group_size == 64
+    assert weight_format("weight_only_int4").group_size == 32
     assert weight_format("weight_only_int8").group_size == -1
     for record in FORMATS:
         assert pickle.loads(pickle.dumps(record)) is record
@@ -88,3 +135,5 @@ def test_finding_a_record():
         weight_format("int3")
     with pytest.raises(ValueError, match=r"group_size must be one of.*100"):
         weight_format("weight_only_int8", 100)
+    with pytest.raises(ValueError, match="'mxfp4' has no zero points"):
+        weight_format("mxfp4", zero_points=True)

@@ -8,6 +8,7 @@ from support.problems import LAYOUTS
 
 from fastdeploy_moe import reference
 from fastdeploy_moe.formats import FORMATS
+from fastdeploy_moe.reference.experts import Projection
 from fastdeploy_moe.testing import random_experts
 from fastdeploy_moe.testing.weights import PERIOD, is_transposed, periodic
 
@@ -22,9 +23,7 @@ def test_no_two_rows_of_a_periodic_view_agree_anywhere(shape):
 @pytest.mark.parametrize("weight_format", FORMATS, ids=str)
 def test_experts_differ_and_keep_the_size_of_their_inputs(weight_format):
     experts = random_experts(np.random.default_rng(0), 3, 512, 512, weight_format=weight_format)
-    first, *others = reference.dequantize(
-        experts.down_proj_weight, experts.down_proj_scale, experts.quant_method
-    )
+    first, *others = (Projection(experts, "down_proj").matrix(expert, 512) for expert in range(3))
     assert 0.8 < np.sqrt(512 * np.mean(first**2)) < 1.25
     assert all(reference.row_errors(other, first).min() > 0.5 for other in others)
 

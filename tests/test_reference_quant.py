@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.backends import BACKENDS
 from support.checks import assert_rows_close, assert_same_bits
-from support.problems import BF16, FP8, FP16, QUANTIZED_FORMATS
+from support.problems import BF16, FP8, FP16, ROUNDED_FORMATS
 
 from fastdeploy_moe import reference
 
@@ -14,7 +14,10 @@ def random_matrices(shape, dtype=BF16):
     return (rng.standard_normal(shape) * rng.uniform(0.5, 2, shape[-1])).astype(dtype)
 
 
-@pytest.mark.parametrize(("quant_method", "group_size"), QUANTIZED_FORMATS[:-1])
+@pytest.mark.parametrize(
+    ("quant_method", "group_size"),
+    [(method, size) for method, size in ROUNDED_FORMATS if "int" in method and size != 32],
+)
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("inputs", [64, 192, 256])
 def test_integer_formats_are_paddles(quant_method, group_size, dtype, inputs):
@@ -31,13 +34,13 @@ def test_integer_formats_are_paddles(quant_method, group_size, dtype, inputs):
         assert_same_bits((weight, scale), backend.arrays(paddles))
 
 
-@pytest.mark.parametrize(("quant_method", "group_size"), QUANTIZED_FORMATS)
+@pytest.mark.parametrize(("quant_method", "group_size"), ROUNDED_FORMATS)
 def test_dequantising_gives_the_matrices_back(quant_method, group_size):
     matrices = random_matrices((2, 192, 320))
     stored = reference.quantize(matrices, quant_method, group_size)
-    tolerance = {"weight_only_int8": 0.012, "weight_only_int4": 0.2, "block_wise_fp8": 0.04}
+    tolerance = {"weight_only_int8": 0.012, "weight_only_int4": 0.2}
     restored = reference.dequantize(*stored, quant_method)
-    assert_rows_close(restored, matrices, tolerance[quant_method])
+    assert_rows_close(restored, matrices, tolerance.get(quant_method, 0.04))
 
 
 def test_fp8_scales_multiply_blocks_of_the_transpose():

@@ -80,7 +80,7 @@ def _typical_code(quant_method: str) -> int:
 def _scales(rng: np.random.Generator, shape: Shape, dtype: DTypeLike, size: float) -> Array:
     def draw(count: int) -> Array:
         if dtype == "uint8":  # biased exponents
-            return (rng.integers(-2, 2, count) + round(math.log2(size)) + 127).astype(dtype)
+            return np.rint(rng.uniform(-2, 1.2, count) + math.log2(size) + 127).astype(dtype)
         return (rng.uniform(0.5, 1.5, count) * size).astype(dtype)
 
     return periodic(draw, shape)

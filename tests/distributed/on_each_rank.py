@@ -106,6 +106,9 @@ def test_agrees_with_one_rank(mode, most, dtype, options):
         ("weight_only_int4", 64),
         ("weight_only_int8", 128),
         ("block_wise_fp8", -1),
+        ("mxfp4", 32),
+        ("nvfp4", 16),
+        ("weight_only_fp8", -1),
     ],
 )
 def test_quantised_layers(mode, quant_method, group_size):
@@ -117,7 +120,7 @@ def test_quantised_layers(mode, quant_method, group_size):
 @each_mode
 def test_a_shard_can_be_quantised(mode):
     layer = make_layer(768, shared_intermediate_size=768)
-    options = {"quant_method": "weight_only_int4", "group_size": 64}
+    options = {"quant_method": "weight_only_int4", "group_size": 64, "zero_points": True}
     assert_agree(
         layer.shard(mode=mode).quantize(**options), layer.quantize(**options), tokens(mode)
     )

@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 from support.checks import is_nan, verify
-from support.problems import FP8, FP16, FP32, QUANTIZED_FORMATS, Problem, low_latency_layout
+from support.problems import (
+    FP8,
+    FP16,
+    FP32,
+    QUANTIZED_FORMATS,
+    ROUNDED_FORMATS,
+    Problem,
+    low_latency_layout,
+)
 
 from fastdeploy_moe import reference
 
@@ -129,7 +137,7 @@ def test_float32_activations(matrix_backend, tokens, quant_method, group_size):
     verify(matrix_backend, "moe_experts", problem.arguments("moe_experts"))
 
 
-@each_format
+@pytest.mark.parametrize(("quant_method", "group_size"), ROUNDED_FORMATS)
 def test_weights_made_by_quantising(backend, quant_method, group_size):
     arguments = Problem(hidden=256, width=128).arguments("moe_experts", quant_method=quant_method)
     for name in ("up_gate_proj", "down_proj"):

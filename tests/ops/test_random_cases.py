@@ -23,6 +23,7 @@ from support.problems import (
 )
 
 from fastdeploy_moe.activations import FORMULAS
+from fastdeploy_moe.formats import weight_format
 from fastdeploy_moe.testing.weights import map_arrays
 
 CASES_PER_TEST = 50
@@ -75,8 +76,8 @@ class Case:
     def draw_problem(self, seed, on_gpu):
         matrices = self.op in (*MATRIX_OPS, "moe_block")
         takes_any = self.op != "fused_expert_moe"
-        method, group_size = self.pick(*QUANTIZED_FORMATS, *[("none", -1)] * 10)
-        step = 64 if "int" in method else self.pick(1, 8, 64)
+        method, group_size = self.pick(*QUANTIZED_FORMATS, *[("none", -1)] * 14)
+        step = max(weight_format(method).size_multiple, self.pick(1, 8, 64))
         experts = self.size(24 if matrices else 4096)
         top_k = self.size(min(experts, 64))
         most_tokens = 1500 // top_k if matrices else min(60_000 // experts, 6000 // top_k)

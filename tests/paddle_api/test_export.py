@@ -27,7 +27,7 @@ MODES = pytest.mark.parametrize("full_graph", [False, True], ids=["sot", "full_g
 
 
 @MODES
-@pytest.mark.parametrize("method", ["none", "weight_only_int4", "block_wise_fp8"])
+@pytest.mark.parametrize("method", ["none", "weight_only_int4", "nvfp4", "block_wise_fp8"])
 def test_to_static(method, full_graph):
     layer = make_layer(**EVERY_OPTION)
     layer = layer if method == "none" else layer.quantize(method)
@@ -182,6 +182,8 @@ def test_deployment_in_a_new_process(tmp_path, paddle_device):
         "full": (full, [2]),
         "int8": (full.quantize("weight_only_int8", group_size=64), [2]),
         "fp8": (full.quantize("block_wise_fp8"), []),
+        "zero_points": (full.quantize("weight_only_int4", zero_points=True), []),
+        **{name: (full.quantize(name), []) for name in ("mxfp4", "nvfp4", "weight_only_fp8")},
     }
     jobs, calls = {}, []
     for name, (layer, batch) in layers.items():

@@ -15,24 +15,26 @@ from fastdeploy_moe.formats import FORMATS
 # With H = 2I, many tensors of different formats have the same shape.
 SIZES = {"hidden": 256, "width": 128, "shared_intermediate_size": 128}
 KINDS = [
-    *((record, "bfloat16") for record in FORMATS),
+    # weight_only_fp8 in blocks has block_wise_fp8's tensors, with the same meaning.
+    *(
+        (record, "bfloat16")
+        for record in FORMATS
+        if record.group_size != 128 or "fp8" not in str(record)
+    ),
+    (FORMATS[-1], "bfloat16"),
     (FORMATS[0], "float16"),
     (FORMATS[1], "float32"),
 ]
 X = {dtype: tokens(3, 256, dtype=dtype) for _, dtype in KINDS}
 
 
-def format_of(record):
-    return {"quant_method": record.quant_method, "group_size": record.group_size}
-
-
 def make(record, dtype="bfloat16", **options):
     layer = make_layer(dtype=dtype, **SIZES | options)
-    return layer.quantize(**format_of(record)) if record.is_quantized else layer
+    return layer.quantize(**record.keywords) if record.is_quantized else layer
 
 
 def blank(record, dtype="bfloat16"):
-    return FusedMoE(256, 128, 8, 2, shared_intermediate_size=128, dtype=dtype, **format_of(record))
+    return FusedMoE(256, 128, 8, 2, shared_intermediate_size=128, dtype=dtype, **record.keywords)
 
 
 def bits_of(layer):

@@ -15,25 +15,36 @@ from support.layers import (
     tensor,
     tokens,
 )
-from support.problems import QUANTIZED_FORMATS
 
 from fastdeploy_moe import reference
-from fastdeploy_moe.config import MATRICES
+from fastdeploy_moe.config import MATRICES, SHARED, expert_weights
+from fastdeploy_moe.formats import FORMATS
+from fastdeploy_moe.reference.experts import Projection
 
 # The relative error that each format's rounding gives to evenly spread values, with a margin.
-ROUNDING = {"weight_only_int8": 0.008, "weight_only_int4": 0.09, "block_wise_fp8": 0.04}
+ROUNDING = {
+    "weight_only_int8": 0.008,
+    "weight_only_int4": 0.09,
+    "mxfp4": 0.15,
+    "nvfp4": 0.11,
+    "weight_only_fp8": 0.04,
+    "block_wise_fp8": 0.04,
+}
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize(("method", "group_size"), QUANTIZED_FORMATS)
-def test_quantize(method, group_size, dtype):
+@pytest.mark.parametrize("record", FORMATS[1:], ids=str)
+def test_quantize(record, dtype):
     layer = make_layer(256, 128, dtype=dtype, **EVERY_OPTION)
     before = parameters_of(layer)
-    quantized = layer.quantize(method, group_size=group_size)
-    stored = parameters_of(quantized)
+    quantized = layer.quantize(**record.keywords)
+    stored, method = parameters_of(quantized), record.quant_method
     for name in MATRICES:
-        restored = reference.dequantize(stored[name], stored[f"{name}_scale"], method)
-        assert_rows_close(restored, before[name], ROUNDING[method])
+        prefix = SHARED if name.startswith(SHARED) else ""
+        experts = expert_weights(prefix, stored, method, "swiglu")
+        projection = Projection(experts, name.removeprefix(prefix).removesuffix("_weight"))
+        for expert, matrix in enumerate(before[name]):
+            assert_rows_close(projection.matrix(expert, len(matrix)), matrix, ROUNDING[method])
     assert_layer_is_right(quantized, tokens(7, 256, dtype=dtype))
 
     quantized.gate_weight.set_value(np.zeros((256, 8), np.float32))
@@ -56,11 +67,33 @@ def test_quantising_a_compiled_layer(full_graph):
 
 def test_int4_has_groups_unless_told_otherwise():
     layer = make_layer()
-    assert layer.quantize("weight_only_int4").down_proj_weight_scale.shape == [8, 2, 128]
+    assert layer.quantize("weight_only_int4").down_proj_weight_scale.shape == [8, 4, 128]
     assert layer.quantize("weight_only_int4", group_size=-1).down_proj_weight_scale.shape == [
         8,
         128,
     ]
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "relu2"])
+@pytest.mark.parametrize(
+    ("width", "options"),
+    [
+        (96, {"quant_method": "weight_only_int4"}),
+        (32, {"quant_method": "weight_only_int4", "zero_points": True}),
+        (160, {"quant_method": "mxfp4"}),
+        (48, {"quant_method": "nvfp4"}),
+    ],
+    ids=str,
+)
+def test_sizes_that_only_the_group_divides(width, options, activation):
+    plain = make_layer(96, width, shared_intermediate_size=width, activation=activation)
+    layer, x = plain.quantize(**options), tokens(5, 96)
+    assert_layer_is_right(layer, x)
+    wrapped = type(layer).from_tensors(
+        **layer.state_dict(), top_k=2, activation=activation, quant_method=layer.quant_method
+    )
+    assert (wrapped.config, wrapped.zero_points) == (layer.config, layer.zero_points)
+    assert_same_bits(array(wrapped(x)), array(layer(x)))
 
 
 def test_tiny_float16_weights():
@@ -110,7 +143,7 @@ def test_saving_copying_and_casting(method, tmp_path):
     [
         ({}, "none", -1, "cannot be quantised to quant_method='none'$"),
         ({}, "w4a8", -1, "quant_method.*w4a8"),
-        ({}, "weight_only_int4", 32, "group_size.*32"),
+        ({}, "weight_only_int8", 32, "group_size.*32"),
         ({}, "block_wise_fp8", 64, "group_size.*64"),
         ({"hidden": 96}, "weight_only_int8", -1, "hidden_size.*64.*96"),
         ({"width": 192}, "weight_only_int4", 128, "moe_intermediate_size.*128.*192"),

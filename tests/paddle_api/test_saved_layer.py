@@ -31,7 +31,7 @@ each_format = pytest.mark.parametrize("record", FORMATS, ids=str)
 def make(record, **options):
     layer = make_layer(256, 128, **EVERY_OPTION | LATER_OPTIONS | options)
     if record.is_quantized:
-        return layer.quantize(record.quant_method, group_size=record.group_size)
+        return layer.quantize(**record.keywords)
     return layer
 
 

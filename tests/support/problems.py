@@ -4,19 +4,20 @@ import numpy as np
 
 from fastdeploy_moe import Activation
 from fastdeploy_moe.activations import FORMULAS, HALVES, INTERLEAVED, UNGATED
-from fastdeploy_moe.formats import FORMATS
+from fastdeploy_moe.formats import FORMATS, SCALE, VALUES
 from fastdeploy_moe.testing import LAYOUTS, MATRIX_OPS, OPS, Problem  # noqa: F401
 from fastdeploy_moe.testing.problems import floats, ints  # noqa: F401
 
 BF16, FP16, FP32, FP8 = map(np.dtype, ["bfloat16", "float16", "float32", "float8_e4m3fn"])
 
-# (quant_method, group_size)
+# (quant_method, group_size) of the formats that are only weights and scales, which every op takes
+# one by one. test_weight_formats.py has the others.
 QUANTIZED_FORMATS = tuple(
     sorted(
         (
             (record.quant_method, min(record.group_sizes))
             for record in FORMATS
-            if record.is_quantized
+            if record.is_quantized and record.tensors.keys() == {VALUES, SCALE}
         ),
         key=lambda pair: ([record.quant_method for record in FORMATS].index(pair[0]), pair[1]),
     )
@@ -25,6 +26,8 @@ QUANTIZED_FORMATS = tuple(
 KERNEL_FORMATS = tuple(
     {record.quant_method: min(record.group_sizes) for record in reversed(FORMATS)}.items()
 )[::-1]
+# Those whose rounding has one right answer, which the reference gives.
+ROUNDED_FORMATS = tuple(pair for pair in QUANTIZED_FORMATS if pair[0] != "mxfp4")
 # Each formula in each of its gate layouts. The defaults are what a name stands for, so these have
 # other parameters, which are low enough for every limit and cap to matter.
 ACTIVATIONS = tuple(
