@@ -63,7 +63,8 @@ def test_quantising_gives_the_declared_tensors_and_the_references_values(record,
         assert relative_error(record, matrix) < FITTED_ERRORS[record]
         return
     expected = reference.quantize(matrix[None], record.quant_method, record.group_size)
-    assert_same_bits(parts[1], expected[1])
+    used = expected[1] != 0  # a column of zeros may have any scale
+    assert_same_bits(parts[1][used], expected[1][used])
     # The reference divides in float64, so a tie may go the other way: just as far.
     errors = [np.abs(restored(record, p) - matrix.astype(np.float64)) for p in (parts, expected)]
     np.testing.assert_allclose(*errors, atol=1e-5)

@@ -122,18 +122,6 @@ const Kernels& choose_kernels() {
 
 const char* path_name() { return choose_path().path->name; }
 
-void require_decoder(const ExpertWeights& weights) {
-  const FormatInfo format = describe(weights.format);
-  for (const Projection* matrix : {&weights.up_gate, &weights.down}) {
-    const bool has_whole_runs =
-        matrix->inputs % kInterleavedRun == 0 && matrix->group_size % kInterleavedRun == 0;
-    require(format.scales != ScaleLayout::kFixedGroups &&
-                format.scales != ScaleLayout::kBlocksOrColumns && !matrix->zero_point &&
-                (!format.interleaved || has_whole_runs),
-            "these ", format.name, " weights run only on a GPU");
-  }
-}
-
 void record_gemms(const ExpertWeights& weights, int64_t most_rows, bool batch_invariant,
                   int threads) {
   last.weights = weights;

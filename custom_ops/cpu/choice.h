@@ -25,11 +25,11 @@ constexpr Arithmetic choose_arithmetic(Isa isa, WeightFormat format, DType dtype
   switch (format) {
     case WeightFormat::kInt8:
     case WeightFormat::kInt4:
+    case WeightFormat::kMxfp4:
+    case WeightFormat::kNvfp4:
       if (isa.has_int16_dot) return Arithmetic::kInt16;
       break;
     case WeightFormat::kDense:
-    case WeightFormat::kMxfp4:
-    case WeightFormat::kNvfp4:
     case WeightFormat::kFp8:
     case WeightFormat::kBlockFp8:
       break;
@@ -37,9 +37,6 @@ constexpr Arithmetic choose_arithmetic(Isa isa, WeightFormat format, DType dtype
   if (dtype == DType::kBFloat16 && isa.has_bfloat16_dot) return Arithmetic::kBFloat16;
   return Arithmetic::kFloat32;
 }
-
-// Throws if no decoder reads these weights.
-void require_decoder(const ExpertWeights& weights);
 
 // The kernels for [N,K] weights, from the fewest rows to the most. [K,N] has only one.
 enum class NkKernel {

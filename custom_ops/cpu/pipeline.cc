@@ -126,7 +126,6 @@ class Runner {
 
 void run(const Pipeline& pipeline, Workspace& workspace) {
   const ExpertWeights& weights = pipeline.weights;
-  require_decoder(weights);
   const std::vector<RowSpan> blocks = cut_into_blocks(pipeline.spans);
   int64_t rows = 0, block_rows = 0;
   for (const RowSpan& block : blocks) {

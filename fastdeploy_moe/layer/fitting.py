@@ -39,7 +39,10 @@ CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "int8"}
 # A layer uses these whenever it holds them, whatever its options say.
 BIASES = ("gate_bias", "gate_correction_bias", *EXPERT_BIASES)
 _WHOLE_LAYER = {"gate_weight", *ROUTED_MATRICES}
-_ADVICE = "make the layer with the sizes, options, dtype and format that were saved"
+_ADVICE = (
+    "make the layer with the sizes, options, dtype, quant_method, group_size and zero_points "
+    "that were saved"
+)
 
 
 def spec_of(value: Any) -> TensorSpec:

@@ -91,21 +91,37 @@ struct Layer {
 };
 
 inline void fill(Draw& draw, ProjectionArguments& projection, const FormatInfo& info, DType dtype,
-                 int experts, int inputs, int outputs) {
-  const float limit = 2 / std::sqrt(inputs);
+                 int experts, int inputs, int outputs, bool has_zero_points) {
+  const float limit = 2 / std::sqrt(inputs), step = limit / (1 << (info.bits - 1));
   projection.bias = draw.maybe_floats({experts, outputs}, dtype, -0.1f, 0.1f);
   if (info.scales == ScaleLayout::kNone) {
     projection.weight = draw.floats({experts, inputs, outputs}, dtype, -limit, limit);
     projection.weight.order = draw.one_of({Order::kContiguous, Order::kTransposed});
     return;
   }
-  projection.weight = draw.codes({experts, outputs / info.columns_per_row(), inputs}, *info.dtype);
-  const Shape scales =
-      info.scales == ScaleLayout::kBlocks
-          ? Shape{experts, ceil_div(outputs, kFloat8Block), ceil_div(inputs, kFloat8Block)}
-          : Shape{experts, ceil_div(inputs, draw.one_of({64, 128, inputs})), outputs};
-  projection.scale =
-      draw.floats(scales, info.scale_dtype.value_or(dtype), 0, limit / (1 << (info.bits - 1)));
+  const int64_t stored = info.interleaved ? round_up(inputs, kInterleavedRun) : inputs;
+  projection.weight = draw.codes({experts, outputs / info.columns_per_row(), stored}, *info.dtype);
+  const Shape columns = draw.coin() ? Shape{experts} : Shape{experts, outputs};
+  if (info.scales == ScaleLayout::kFixedGroups) {
+    const Shape shape{experts, inputs / info.least_group, outputs};
+    const Tensor& scale = projection.scale.emplace(draw.tensor(shape, *info.scale_dtype));
+    for (int64_t i = 0; i < count_of(shape); ++i) {  // about 1 in E4M3, or else about 1/64
+      scale.as<uint8_t>()[i] =
+          info.has_global_scale ? draw.between(48, 60) : draw.between(119, 122);
+    }
+    if (info.has_global_scale)
+      projection.global_scale = draw.floats(columns, DType::kFloat32, 0, step);
+    return;
+  }
+  Shape scales{experts, ceil_div(outputs, kFloat8Block), ceil_div(inputs, kFloat8Block)};
+  if (info.scales == ScaleLayout::kBlocksOrColumns && draw.coin()) scales = columns;
+  if (info.scales == ScaleLayout::kGroups) {
+    scales = {experts, ceil_div(inputs, draw.one_of({info.least_group, 64, 128, inputs})), outputs};
+  }
+  projection.scale = draw.floats(scales, info.scale_dtype.value_or(dtype), 0, step);
+  if (!has_zero_points) return;
+  const Tensor& points = projection.zero_point.emplace(draw.tensor(scales, DType::kInt8));
+  for (int64_t i = 0; i < count_of(scales); ++i) points.as<int8_t>()[i] = draw.between(-8, 8);
 }
 
 inline Layer layer(Draw& draw, int experts, DType dtype, int hidden_runs = 0) {
@@ -113,20 +129,22 @@ inline Layer layer(Draw& draw, int experts, DType dtype, int hidden_runs = 0) {
       std::apply([](auto... formula) { return std::array{formula.kInfo...}; }, formulas::All{});
   const ActivationInfo activation = kActivations[draw.between(0, kActivations.size() - 1)];
   using F = WeightFormat;
-  const FormatInfo info =
-      describe(draw.one_of({F::kDense, F::kDense, F::kInt8, F::kInt4, F::kBlockFp8}));
+  const FormatInfo info = describe(draw.one_of({F::kDense, F::kDense, F::kInt8, F::kInt4, F::kInt4,
+                                                F::kMxfp4, F::kNvfp4, F::kFp8, F::kBlockFp8}));
   const auto size = [&] {
-    return info.interleaved ? 64 * draw.between(1, 3) : draw.between(16, 200);
+    return info.interleaved ? info.size_multiple * draw.between(1, 192 / info.size_multiple)
+                            : draw.between(16, 200);
   };
   const int hidden = size() + 64 * hidden_runs,
             width = size() / (info.interleaved ? 1 : draw.one_of({1, 16}));
 
+  const bool has_zero_points = info.may_have_zero_points && draw.coin();
   ExpertArguments weights;
   weights.activation = activation.name;
   weights.quant_method = info.name;
   fill(draw, weights.up_gate, info, dtype, experts, hidden,
-       (activation.layout == GateLayout::kUngated ? 1 : 2) * width);
-  fill(draw, weights.down, info, dtype, experts, width, hidden);
+       (activation.layout == GateLayout::kUngated ? 1 : 2) * width, has_zero_points);
+  fill(draw, weights.down, info, dtype, experts, width, hidden, has_zero_points);
   return {dtype, experts, hidden, weights};
 }
 

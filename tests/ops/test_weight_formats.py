@@ -10,8 +10,6 @@ from support.problems import ACTIVATIONS, FP8, FP16, FP32, Problem, low_latency_
 from fastdeploy_moe import ExpertWeights, reference
 from fastdeploy_moe.testing.weights import fields_of
 
-pytestmark = pytest.mark.backends("dlpack-cuda", "paddle-gpu")
-
 INT4 = {"quant_method": "weight_only_int4"}
 WEIGHT_ONLY_FP8 = {"quant_method": "weight_only_fp8"}
 # One for each way of decoding.
@@ -137,7 +135,7 @@ def test_the_two_matrices_may_have_different_groups(matrix_backend, tokens, opti
     verify_experts(matrix_backend, problem)
 
 
-@pytest.mark.skip("the CPU does not run these formats")
+@pytest.mark.backends("paddle-cpu", "dlpack-cpu")
 @each(FAMILIES)
 @pytest.mark.parametrize("tokens", [2, 70])
 def test_float32_activations(matrix_backend, tokens, options):

@@ -69,7 +69,7 @@ def test_all_pairs_of_formats(way, tmp_path_factory):
         for kind, layer in layers.items():
             if kind != saved_kind:
                 before = bits_of(layer)
-                with pytest.raises(ValueError, match=r"the saved .*proj_weight.* this layer"):
+                with pytest.raises(ValueError, match=r"proj_weight.*make the layer with"):
                     load(layer)
                 assert_same_bits(bits_of(layer), before)
         load(layer := blank(*saved_kind))

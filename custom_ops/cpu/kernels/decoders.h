@@ -1,22 +1,21 @@
 // One decoder for each weight format that lies as [N,K]. A decoder has:
 //
 //   kFormat, kBits     its format, and the size of a weight
-//   kInterleaved       how many neighbouring columns take turns in memory, kInterleavedRun inputs
-//   each input_of()         the input that the i-th weight of a column's 32-bit word multiplies
+//   kInterleaved       how many columns take turns in memory, kInterleavedRun inputs each
+//   input_of()         the input that the i-th weight of a column's 32-bit word multiplies
 //   operand<Math>()    the weights for input k, from 32-bit words that have a column in each lane
 //   group_size()       how many inputs have one scale: a power of two, or K
 //   load_scales()      the scales of some groups and columns, as float32
 //   kZeroPoint         what Int16Math must take off the operands
 //
 // Operands are the stored numbers without their scales, and so are exact in every arithmetic.
+// Zero points and ColumnScales are left to corrections.h.
 #pragma once
 
 #include "cpu/kernels/arithmetic.h"
 
 namespace moe::cpu {
 namespace {
-
-constexpr int kLeastGroupSize = 64;
 
 struct Interval {
   int64_t first;
@@ -53,23 +52,30 @@ struct DenseDecoder : InOrder<8 * sizeof(T)> {
 
 // As paddle.nn.quant.weight_quantize writes them: unsigned, and in each eight 16-bit values, field
 // i holds eight consecutive weights.
-template <WeightFormat kIntegerFormat>
-struct IntegerDecoder {
-  static constexpr WeightFormat kFormat = kIntegerFormat;
-  static constexpr int kBits = describe(kFormat).bits;
+template <int kWeightBits>
+struct Interleaved {
+  static constexpr int kBits = kWeightBits;
   static constexpr int kFields = 16 / kBits;
   static constexpr int kInterleaved = kFields;
-  static constexpr int kZeroPoint = 1 << (kBits - 1);
 
   MOE_INLINE static int input_of(int word, int i) {
     return word / 4 * 8 * kFields + i / 2 * 8 + word % 4 * 2 + i % 2;
   }
+  MOE_INLINE static int word_of(int k) { return k / (8 * kFields) * 4 + k % 8 / 2; }
+  MOE_INLINE static int field_of(int k) { return k / 8 % kFields; }
+};
+
+template <WeightFormat kIntegerFormat>
+struct IntegerDecoder : Interleaved<describe(kIntegerFormat).bits> {
+  static constexpr WeightFormat kFormat = kIntegerFormat;
+  static constexpr int kBits = describe(kFormat).bits;
+  static constexpr int kZeroPoint = 1 << (kBits - 1);
 
   template <class Math>
   MOE_INLINE static typename Math::Operand operand(const Words* words, int k) {
     constexpr uint16_t kMask = (1 << kBits) - 1;
-    const Words word = words[k / (8 * kFields) * 4 + k % 8 / 2];
-    const int shift = k / 8 % kFields * kBits;
+    const Words word = words[IntegerDecoder::word_of(k)];
+    const int shift = IntegerDecoder::field_of(k) * kBits;
     if constexpr (kIsInteger<Math>) {
       const ShortPairs fields = ShortPairs(word) >> shift;
       return Int16Pairs(shift + kBits < 16 ? fields & kMask : fields);
@@ -96,17 +102,15 @@ struct IntegerDecoder {
         for (int i = 0; i < kColumnUnit; i += kCacheLine / sizeof type) {
           __builtin_prefetch(from + kColumnUnit + i);
         }
-        FloatMath::convert(from, kColumnUnit, scales[group]);
+        for (int i = 0; i < columns.count; i += kLanes) store(scales[group] + i, load(from + i));
       }
     });
   }
 };
 
-// float8_e4m3fn, with a scale for each square block.
-struct BlockFp8Decoder : InOrder<8> {
+// float8_e4m3fn, with a scale for each square block, or with none but its ColumnScales.
+struct Fp8Decoder : InOrder<8> {
   static constexpr WeightFormat kFormat = WeightFormat::kBlockFp8;
-  // Moved into a float16, the bits mean this much less, subnormals included.
-  static constexpr float kShrink = 256;
 
   template <class Math>
   MOE_INLINE static typename Math::Operand operand(const Words* words, int k) {
@@ -116,16 +120,20 @@ struct BlockFp8Decoder : InOrder<8> {
 #endif
     return Math::operand_of(k, [&](int i) MOE_INLINE_LAMBDA {
       const ShortPairs in_high_byte = ShortPairs(word) << (i % 2 ? 0 : 8);
-      const ShortPairs bits = ShortPairs(Int16Pairs(in_high_byte) >> 1) & 0xbf80;
-      // Only the code for NaN carries into the top bit of the exponent when one is added to it.
-      return from_float16(half_of(Words(bits | ((bits + 0x80) & 0x4000)), i % 4 / 2));
+      return from_float16(half_of(Words(float8_in_float16(in_high_byte)), i % 4 / 2));
     });
   }
 
-  MOE_INLINE static int64_t group_size(const Projection&) { return kFloat8Block; }
+  MOE_INLINE static int64_t group_size(const Projection& matrix) {
+    return matrix.scale ? kFloat8Block : matrix.inputs;
+  }
 
   static void load_scales(const Gemm& gemm, Interval groups, Interval columns, ScaleRow* scales) {
     const Projection& matrix = gemm.matrix;
+    if (!matrix.scale) {
+      for (int i = 0; i < kColumnUnit; ++i) scales[0][i] = kFloat8Shrink;
+      return;
+    }
     const int64_t stride = ceil_div(matrix.inputs, kFloat8Block);
     const float* blocks = static_cast<const float*>(matrix.scale) + groups.first +
                           gemm.expert * ceil_div(matrix.outputs, kFloat8Block) * stride;
@@ -137,30 +145,11 @@ struct BlockFp8Decoder : InOrder<8> {
       for (int i = 0; i < kColumnUnit; i += kLanes) {
         const Floats scale =
             kLaneNumbers<Ints> + i < in_low ? splat(low[group]) : splat(high[group]);
-        store(scales[group] + i, scale * kShrink);
+        store(scales[group] + i, scale * kFloat8Shrink);
       }
     }
   }
 };
-
-// Calls body with the format's decoder.
-template <class T, class Body>
-MOE_INLINE void with_decoder(WeightFormat format, Body body) {
-  switch (format) {
-    case WeightFormat::kDense:
-      return body(DenseDecoder<T>{});
-    case WeightFormat::kInt8:
-      return body(IntegerDecoder<WeightFormat::kInt8>{});
-    case WeightFormat::kInt4:
-      return body(IntegerDecoder<WeightFormat::kInt4>{});
-    case WeightFormat::kBlockFp8:
-      return body(BlockFp8Decoder{});
-    case WeightFormat::kMxfp4:
-    case WeightFormat::kNvfp4:
-    case WeightFormat::kFp8:
-      return;  // require_decoder() has refused them
-  }
-}
 
 }  // namespace
 }  // namespace moe::cpu

@@ -1,6 +1,8 @@
 // Takes a Gemm to the kernel for its layout, format and arithmetic.
 #pragma once
 
+#include "cpu/kernels/corrections.h"
+#include "cpu/kernels/fp4_decoder.h"
 #include "cpu/kernels/gemm_kn.h"
 #include "cpu/kernels/gemm_nk.h"
 
@@ -59,6 +61,26 @@ class CheckedGemmNk {
   }
 };
 
+// Calls body with the format's decoder.
+template <class T, class Body>
+MOE_INLINE void with_decoder(WeightFormat format, Body body) {
+  switch (format) {
+    case WeightFormat::kDense:
+      return body(DenseDecoder<T>{});
+    case WeightFormat::kInt8:
+      return body(IntegerDecoder<WeightFormat::kInt8>{});
+    case WeightFormat::kInt4:
+      return body(IntegerDecoder<WeightFormat::kInt4>{});
+    case WeightFormat::kMxfp4:
+      return body(Fp4Decoder<WeightFormat::kMxfp4>{});
+    case WeightFormat::kNvfp4:
+      return body(Fp4Decoder<WeightFormat::kNvfp4>{});
+    case WeightFormat::kFp8:
+    case WeightFormat::kBlockFp8:
+      return body(Fp8Decoder{});
+  }
+}
+
 // Calls body with a value of the activations' type, and the kernel for this matrix.
 template <class Body>
 void with_gemm(const ExpertWeights& weights, const Projection& matrix, Body body) {
@@ -102,6 +124,8 @@ void add_bias(const Gemm& gemm) {
 void multiply(const Gemm& gemm) {
   with_gemm(gemm.weights, gemm.matrix, [&](auto type, auto kernel) {
     kernel.multiply(gemm);
+    if (gemm.matrix.zero_point) apply_zero_points<decltype(type)>(gemm);
+    if (gemm.matrix.column_scales.data) apply_column_scales(gemm);
     if (gemm.matrix.bias) add_bias<decltype(type)>(gemm);
   });
 }

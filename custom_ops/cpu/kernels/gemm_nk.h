@@ -28,7 +28,8 @@ class GemmNk {
       scales = round_up(max(sizeof(typename Transposed::PackedSlice),
                             Gemv::scratch_bytes(depth, min(rows, kGemvRows))),
                         kCacheLine);
-      inputs = scales + (kHasScales<Decoder> ? depth / kLeastGroupSize * sizeof(ScaleRow) : 0);
+      inputs =
+          scales + (kHasScales<Decoder> ? depth / kLeastGroupSize<Decoder> * sizeof(ScaleRow) : 0);
       end = inputs + min<int64_t>(depth * rows, kMaxPackedInputs) / kSlice * sizeof(Inputs);
     }
   };
@@ -61,7 +62,7 @@ class GemmNk {
                              gemm.batch_invariant)) {
       case NkKernel::kGemv: {
         auto* steps = static_cast<typename Gemv::Step*>(gemm.scratch);
-        Gemv::permute_inputs(inputs, gemm.rows, block.count, segment_depth(gemm.matrix), steps);
+        Gemv::permute_inputs(inputs, gemm.rows, block.count, steps);
         return run(kColumnUnit, [&](const Panel& panel, const WeightPrefetcher&) {
           with_constant<kGemvRows>(gemm.rows,
                                    [&](auto rows) { Gemv::template multiply<rows>(panel, steps); });
@@ -88,7 +89,7 @@ class GemmNk {
   static void for_each_panel(const Gemm gemm, Interval block, ScaleRow* scales, int width,
                              Kernel kernel) {
     const int shift = group_shift(gemm.matrix), segment = segment_depth(gemm.matrix);
-    const int64_t stride = bytes_of<Decoder>(gemm.matrix.inputs);
+    const int64_t stride = column_bytes(gemm.matrix.inputs);
     for (int half = 0; half < gemm.halves; ++half) {
       for (int column = 0; column < gemm.columns; column += width) {
         const int64_t first = gemm.column_of(half, column);
@@ -100,6 +101,9 @@ class GemmNk {
           if constexpr (kHasScales<Decoder>) {
             const Interval groups{block.first >> shift, ((block.count - 1) >> shift) + 1};
             Decoder::load_scales(gemm, groups, {first, min(left, kColumnUnit)}, scales);
+            const int filled = ((stored_depth<Decoder>(block.count) - 1) >> shift) + 1;
+            for (int g = groups.count; g < filled; ++g)
+              __builtin_memset(scales + g, 0, sizeof *scales);
           }
         }
         kernel({weight_at(gemm, first, block.first), stride, left, block.count, accumulators,
@@ -123,9 +127,14 @@ class GemmNk {
         }
         Inputs& to = inputs[k / kSlice * gemm.rows + row];
         if constexpr (kIsInteger<Math>) {
-          for (int i = 0, size = segment_depth(gemm.matrix); i < depth; i += size) {
+          if (depth % kInterleavedRun) to = {};
+          // Only an offset ties a group of inputs to one segment.
+          const int size = Decoder::kZeroPoint ? segment_depth(gemm.matrix) : Math::kMaxGroupSize;
+          for (int i = 0; i < depth; i += size) {
+            Int16Math::Group* records = to.groups + i / kInputsPerRecord;
             votes[row] += Math::quantize(from + i, min(size, depth - i), Decoder::kZeroPoint,
-                                         to.values + i, to.groups[i / kLeastGroupSize]);
+                                         to.values + i, *records);
+            for (int r = 1; r < size / kInputsPerRecord; ++r) records[r] = {records->scale, 0};
           }
         } else {
           if (depth < kSlice) to = {};
@@ -148,19 +157,23 @@ class GemmNk {
     return min(1 << group_shift(matrix), kIsInteger<Math> ? Int16Math::kMaxGroupSize : kSlice);
   }
 
+  MOE_INLINE static int64_t column_bytes(int64_t depth) {
+    return bytes_of<Decoder>(stored_depth<Decoder>(depth));
+  }
+
   MOE_INLINE static const uint8_t* weight_at(const Gemm& gemm, int64_t column, int64_t k) {
     const Projection& matrix = gemm.matrix;
     return static_cast<const uint8_t*>(matrix.weight) +
            offset_of<Decoder>(gemm.expert * matrix.outputs + column, k,
-                              bytes_of<Decoder>(matrix.inputs));
+                              column_bytes(matrix.inputs));
   }
 
   // Walks a K block from a column on, but for about its first `skipped` bytes.
   MOE_INLINE static WeightPrefetcher prefetcher_at(const Gemm& gemm, Interval block, int64_t column,
                                                    int64_t skipped) {
     constexpr int64_t kEndless = int64_t{1} << 40;
-    const int64_t run = bytes_of<Decoder>(block.count * Decoder::kInterleaved),
-                  stride = bytes_of<Decoder>(gemm.matrix.inputs * Decoder::kInterleaved);
+    const int64_t run = column_bytes(block.count) * Decoder::kInterleaved,
+                  stride = column_bytes(gemm.matrix.inputs) * Decoder::kInterleaved;
     const uint8_t* start = weight_at(gemm, column, block.first);
     if (run == stride) return {start + skipped, kEndless, kEndless};
     return {start + ceil_div(skipped, run) * stride, run, stride};

@@ -19,14 +19,18 @@ class NkGemv {
       Decoder::kInterleaved > 1 ? min(kLanes, kInterleavedRun* Decoder::kBits / 32) : kLanes;
   static constexpr int kVectorColumns = kLanes / kStepWords;
   static constexpr int kWordDepth = 32 / Decoder::kBits, kStepDepth = kStepWords * kWordDepth;
-  static_assert(kVectorColumns <= 2 && kStepDepth <= kLeastGroupSize);
+  static_assert(kVectorColumns <= 2 && kStepDepth <= kInterleavedRun);
+  // A word's weights span 32 inputs, which in NVFP4 are two groups.
+  static constexpr int kParts = kLeastGroupSize<Decoder> < 32 ? 2 : 1,
+                       kPartDepth = kWordDepth / kParts;
 
   // One row's inputs to a step, in the lanes of their weights. They lie as [steps, rows].
   struct FloatStep {
     Operand operands[kWordDepth / Math::kDepth];
   };
   struct IntegerStep : FloatStep {
-    Int16Math::Group group;
+    Floats scales;
+    Ints offsets;
   };
 
  public:
@@ -36,8 +40,7 @@ class NkGemv {
     return ceil_div(depth, kStepDepth) * rows * sizeof(Step);
   }
 
-  static void permute_inputs(const PackedInputs<Math>* packed, int rows, int depth, int segment,
-                             Step* step) {
+  static void permute_inputs(const PackedInputs<Math>* packed, int rows, int depth, Step* step) {
     for (int k = 0; k < depth; k += kStepDepth) {
       for (int row = 0; row < rows; ++row, ++step) {
         const auto& inputs = packed[k / kSliceDepth<Math> * rows + row];
@@ -52,8 +55,12 @@ class NkGemv {
           step->operands[i / Math::kDepth] = Operand(lanes);
         }
         if constexpr (kIsInteger<Math>) {
-          step->group = inputs.group_at(k & -segment);
-          if (k & (segment - 1)) step->group.offset = 0;  // it counts once
+          const auto &low = inputs.group_at(k), &high = inputs.group_at(k + kInputsPerRecord);
+          const Ints starts = lane_starts();
+          step->scales = starts < kInputsPerRecord ? splat(low.scale) : splat(high.scale);
+          step->offsets = starts == 0                  ? low.offset
+                          : starts == kInputsPerRecord ? high.offset
+                                                       : Ints{};
         }
       }
     }
@@ -66,6 +73,7 @@ class NkGemv {
     constexpr int kColumns = max(Decoder::kInterleaved, min(kRows, 2));
     constexpr int kVectors = kColumns / kVectorColumns;
     const int columns = min(panel.columns, kColumnUnit);
+    const int depth = Decoder::kInterleaved > 1 ? round_up(panel.depth, kStepDepth) : panel.depth;
     const int lead = round_up(ceil_div(kLeadBytes, bytes_of<Decoder>(panel.depth)), kColumns);
 
     for (int column = 0; column < columns; column += kColumns) {
@@ -87,15 +95,23 @@ class NkGemv {
           __builtin_prefetch(ahead);
           Words words{};
           __builtin_memcpy(&words, weights[v] + offset_of<Decoder>(0, k, 0), bytes);
-          const float* scales = panel.scales_at(k) + column + v * kVectorColumns;
           MOE_UNROLL
-          for (int row = 0; row < kRows; ++row) add_step(words, steps[row], scales, totals[row][v]);
+          for (int part = 0; part < kParts; ++part) {
+            Floats scale{};
+            if constexpr (kHasScales<Decoder>) {
+              scale = scales_of(panel, k + part * kLeastGroupSize<Decoder>,
+                                column + v * kVectorColumns);
+            }
+            MOE_UNROLL
+            for (int row = 0; row < kRows; ++row)
+              add_step(words, steps[row], part, scale, totals[row][v]);
+          }
         }
         steps += kRows;
       };
       int k = 0;
-      for (; k + kStepDepth <= panel.depth; k += kStepDepth) step(k, sizeof(Words));
-      if (k < panel.depth) step(k, bytes_of<Decoder>(panel.depth - k));
+      for (; k + kStepDepth <= depth; k += kStepDepth) step(k, sizeof(Words));
+      if (Decoder::kInterleaved == 1 && k < depth) step(k, bytes_of<Decoder>(depth - k));
 
       MOE_UNROLL
       for (int i = 0; i < kRows * kVectors; ++i) {
@@ -109,22 +125,48 @@ class NkGemv {
   }
 
  private:
+  // The first input of each lane, within a step.
+  MOE_INLINE static Ints lane_starts() {
+    Ints starts;
+    MOE_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane)
+      starts[lane] = Decoder::input_of(lane % kStepWords, 0);
+    return starts;
+  }
+
+  // For the lanes of a vector of columns, in the step whose first lane is at input k.
+  MOE_INLINE static Floats scales_of(const Panel& panel, int k, int column) {
+    constexpr int kHalf = kInterleavedRun / 2;
+    const float* low = panel.scales_at(k);
+    if constexpr (kLeastGroupSize<Decoder> >= kStepDepth) {
+      return kLaneNumbers<Ints> < kStepWords ? splat(low[column])
+                                             : splat(low[column + kVectorColumns - 1]);
+    } else if constexpr (kStepDepth == kHalf) {
+      return splat(low[column]);
+    } else if constexpr (kVectorColumns == 1) {
+      return lane_starts() < kHalf ? splat(low[column]) : splat(panel.scales_at(k + kHalf)[column]);
+    } else {
+      const Ints lanes = kLaneNumbers<Ints> / kStepWords + lane_starts() / kHalf * kLanes;
+      const int first = column & -kLanes;
+      return __builtin_shuffle(load(low + first), load(panel.scales_at(k + kHalf) + first),
+                               lanes + (column - first));
+    }
+  }
+
   // Each step sums from zero, so that none waits for the multiplications of the one before.
-  MOE_INLINE static void add_step(Words words, const Step& inputs, const float* scales,
+  MOE_INLINE static void add_step(Words words, const Step& inputs, int part, Floats scale,
                                   Floats& total) {
     typename Math::Accumulator sum{};
     if constexpr (kIsInteger<Math>) {
-      sum = kLaneNumbers<Ints> % kStepWords == 0 ? Ints{} + inputs.group.offset : 0;
+      if constexpr (Decoder::kZeroPoint != 0) sum = inputs.offsets;
+      scale *= inputs.scales;
     }
     MOE_UNROLL
-    for (int i = 0; i < kWordDepth; i += Math::kDepth) {
+    for (int i = part * kPartDepth; i < (part + 1) * kPartDepth; i += Math::kDepth) {
       const Operand weights = Decoder::template operand<Math>(&words, Decoder::input_of(0, i));
       sum = multiply_add(weights, inputs.operands[i / Math::kDepth], sum);
     }
     if constexpr (kHasScales<Decoder>) {
-      Floats scale =
-          kLaneNumbers<Ints> < kStepWords ? splat(scales[0]) : splat(scales[kVectorColumns - 1]);
-      if constexpr (kIsInteger<Math>) scale *= inputs.group.scale;
       total = multiply_add(__builtin_convertvector(sum, Floats), scale, total);
     } else {
       total += sum;

@@ -20,14 +20,16 @@ struct alignas(kCacheLine) PackedInputs {
   typename Math::Scalar values[kSliceDepth<Math>];
 };
 
+// Each so many inputs have a copy of their group's record. Only its first has the offset.
+constexpr int kInputsPerRecord = 32;
+
 template <>
 struct alignas(kCacheLine) PackedInputs<Int16Math> {
   int16_t values[kSliceDepth<Int16Math>];
-  Int16Math::Group groups[kSliceDepth<Int16Math> / kLeastGroupSize];
+  Int16Math::Group groups[kSliceDepth<Int16Math> / kInputsPerRecord];
 
-  // `k` starts a segment.
   MOE_INLINE const Int16Math::Group& group_at(unsigned k) const {
-    return groups[k % kSliceDepth<Int16Math> / kLeastGroupSize];
+    return groups[k % kSliceDepth<Int16Math> / kInputsPerRecord];
   }
 };
 
@@ -50,6 +52,16 @@ struct Panel {
 
 template <class Decoder>
 constexpr bool kHasScales = Decoder::kFormat != WeightFormat::kDense;
+
+template <class Decoder>
+constexpr int kLeastGroupSize =
+    describe(Decoder::kFormat).least_group ? describe(Decoder::kFormat).least_group : kFloat8Block;
+
+// With the codes that fill up an interleaved column.
+template <class Decoder>
+MOE_INLINE int64_t stored_depth(int64_t depth) {
+  return Decoder::kInterleaved > 1 ? round_up(depth, kInterleavedRun) : depth;
+}
 
 template <class Decoder>
 MOE_INLINE int64_t bytes_of(uint64_t weights) {

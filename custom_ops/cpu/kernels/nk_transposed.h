@@ -14,7 +14,7 @@ namespace {
 // The micro-kernel on the segment of K that starts at `first`. Without scales there is only one.
 template <class Math, bool kScaled, int kRows, int kVectors>
 struct Segment : MicroKernel<Math, kRows, kVectors> {
-  MOE_INLINE Segment(const Panel& panel, const PackedInputs<Math>* inputs, int first) {
+  MOE_INLINE Segment(const Panel& panel, const PackedInputs<Math>* inputs, unsigned first) {
     this->for_each_accumulator([&](auto& sum, int row, int v) MOE_INLINE_LAMBDA {
       if constexpr (kIsInteger<Math>) {
         sum = Ints{} + inputs[row].group_at(first).offset;
@@ -82,6 +82,8 @@ class NkTransposed {
                                      : Decoder::kBits == 4 || kStreamedVectors > 1 ? 8
                                                                                    : 16;
   static constexpr int kPieceDepth = kPieceWords * 32 / Decoder::kBits;
+  static constexpr int kPartDepth =
+      min(kPieceDepth, kLeastGroupSize<Decoder>);  // may end a segment
   using Piece = Words[kPieceWords];
 
  public:
@@ -93,22 +95,24 @@ class NkTransposed {
   template <int kRows>
   static void multiply_streamed(const Panel panel, const Inputs* all_inputs,
                                 WeightPrefetcher prefetcher) {
-    const unsigned depth = panel.depth, segment_depth = kScaled ? panel.segment : depth;
+    const unsigned depth = panel.depth, segment_mask = panel.segment - 1;
     const auto inputs_at = [=](unsigned k)
                                MOE_INLINE_LAMBDA { return all_inputs + k / kSlice * kRows; };
-    for (unsigned first = 0; first < depth; first += segment_depth) {
-      Segment<Math, kScaled, kRows, kStreamedVectors> segment(panel, inputs_at(first), first);
-      // Integer sums are exact in any order, so a second chain can hide the multiplier's latency.
-      constexpr bool kTwoChains = kIsInteger<Math> && kRows * kStreamedVectors < 4;
-      MicroKernel<Math, kRows, kStreamedVectors> second;
+    unsigned first = 0;
+    Segment<Math, kScaled, kRows, kStreamedVectors> segment(panel, all_inputs, first);
+    // Integer sums are exact in any order, so a second chain can hide the multiplier's latency.
+    constexpr bool kTwoChains = kIsInteger<Math> && kRows * kStreamedVectors < 4;
+    MicroKernel<Math, kRows, kStreamedVectors> second;
 
-      for (unsigned k = first; k < min(first + segment_depth, depth); k += kPieceDepth) {
-        Piece pieces[kStreamedVectors];
+    for (unsigned k = 0;; k += kPieceDepth) {
+      Piece pieces[kStreamedVectors];
+      MOE_UNROLL
+      for (int v = 0; v < kStreamedVectors; ++v) load_piece(panel, v, k, pieces[v]);
+      prefetcher.burst<sizeof pieces>(sizeof pieces);
+      MOE_UNROLL
+      for (int part = 0; part < kPieceDepth; part += kPartDepth) {
         MOE_UNROLL
-        for (int v = 0; v < kStreamedVectors; ++v) load_piece(panel, v, k, pieces[v]);
-        prefetcher.burst<sizeof pieces>(sizeof pieces);
-        MOE_UNROLL
-        for (int i = 0; i < kPieceDepth; i += Math::kDepth) {
+        for (int i = part; i < part + kPartDepth; i += Math::kDepth) {
           Operand weights[kStreamedVectors];
           MOE_UNROLL
           for (int v = 0; v < kStreamedVectors; ++v) {
@@ -119,9 +123,14 @@ class NkTransposed {
           };
           kTwoChains&& i % 4 ? second.step(weights, input_at) : segment.step(weights, input_at);
         }
+        const unsigned end = k + part + kPartDepth;
+        if (end < depth && (!kScaled || end & segment_mask)) continue;
+        if constexpr (kTwoChains) segment.add(std::exchange(second, {}));
+        segment.finish(panel, inputs_at(first), first);
+        if (end >= depth) return;
+        first = end;
+        segment = {panel, inputs_at(first), first};
       }
-      if constexpr (kTwoChains) segment.add(second);
-      segment.finish(panel, inputs_at(first), first);
     }
   }
 
@@ -155,10 +164,11 @@ class NkTransposed {
  private:
   // The piece from input k on, of the panel's v-th vector of columns.
   MOE_INLINE static void load_piece(const Panel& panel, int v, unsigned k, Piece& piece) {
+    if (Decoder::kInterleaved > 1 && v * kLanes >= panel.columns) v = 0;  // which stands in
     const uint8_t* from = panel.weights + offset_of<Decoder>(v * kLanes, k, panel.stride);
     int64_t stride = panel.stride;
     Piece padded;
-    if constexpr (Decoder::kInterleaved == 1) {  // interleaved formats are whole
+    if constexpr (Decoder::kInterleaved == 1) {  // interleaved formats have whole pieces
       const int columns = panel.columns - v * kLanes, depth = panel.depth - k;
       if (__builtin_expect(columns < kLanes || depth < kPieceDepth, false)) {
         pad(from, stride, min(columns, kLanes), bytes_of<Decoder>(min(depth, kPieceDepth)), padded);

@@ -21,6 +21,13 @@ MOE_INLINE Ints multiply_add(Int16Pairs a, Int16Pairs b, Ints c) {
   return c;
 }
 
+// The entries that one of the four nibbles of each 16 bits names. One shuffle serves two nibbles.
+MOE_INLINE Int16Pairs look_up(ShortPairs codes, int nibble, NibbleTable table) {
+  const Int16Pairs bytes = Int16Pairs(_mm256_shuffle_epi8(
+      _mm256_broadcastsi128_si256(__m128i(table)), __m256i(codes >> nibble % 2 * 4 & 0x0f0f)));
+  return Int16Pairs(ShortPairs(bytes) << (nibble < 2 ? 8 : 0)) >> 8;
+}
+
 MOE_INLINE Words widen(Shorts values) { return Words(_mm256_cvtepu16_epi32(__m128i(values))); }
 MOE_INLINE Shorts widen(Bytes values) {
   return Shorts(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(int64_t(values))));

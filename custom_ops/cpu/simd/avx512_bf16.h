@@ -61,6 +61,15 @@ MOE_INLINE Ints multiply_add(Int16Pairs a, const int16_t* pair, Ints c) {
   return c;
 }
 
+// The entries that one of the four nibbles of each 16 bits names.
+MOE_INLINE Int16Pairs look_up(ShortPairs codes, int nibble, NibbleTable table) {
+  // The instruction reads five bits, so the table repeats.
+  Int16Pairs entries;
+  MOE_UNROLL
+  for (int i = 0; i < 32; ++i) entries[i] = table[i % 16];
+  return Int16Pairs(_mm512_permutexvar_epi16(__m512i(codes >> 4 * nibble), __m512i(entries)));
+}
+
 // Bytes `first` and `first` + 1 of each lane, read as FP8 and divided by 256, in bfloat16.
 MOE_INLINE ShortPairs float8_pairs(Words bytes, int first) {
   const Words lane_starts = Words(_mm512_set4_epi32(12, 8, 4, 0));

@@ -36,6 +36,8 @@ using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 using ShortPairs = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Int16Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
 
+using NibbleTable = int8_t __attribute__((vector_size(16)));
+
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
 

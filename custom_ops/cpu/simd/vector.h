@@ -165,6 +165,18 @@ MOE_INLINE void with_type(DType dtype, Body body) {
   body(float{});
 }
 
+// Moved into a float16, an FP8 number's bits mean this much less, subnormals included.
+constexpr float kFloat8Shrink = 256;
+
+// From the float8_e4m3fn in each high byte.
+template <class Vector>
+MOE_INLINE Vector float8_in_float16(Vector values) {
+  using Signed = decltype(values < 0);
+  const Vector bits = Vector(Signed(values) >> 1) & 0xbf80;
+  // Only the code for NaN carries into the top bit of the exponent when one is added to it.
+  return bits | ((bits + 0x80) & 0x4000);
+}
+
 // Functions
 
 // e^x for x <= 0, within 2 ulp down to 2^-126 and zero below that. NaN passes.
