@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.checks import assert_rows_close
-from support.problems import FP16, QUANTIZED_FORMATS, Problem
+from support.problems import FP16, ROUNDED_FORMATS, Problem
 
 from fastdeploy_moe import ExpertWeights, reference
 
@@ -41,7 +41,7 @@ def assert_half_comes_out(backend, problem, bias):
         assert_rows_close(backend.call("moe_experts", arguments), expected.repeat(len(x), axis=0))
 
 
-@pytest.mark.parametrize(("quant_method", "group_size"), [("none", -1), *QUANTIZED_FORMATS])
+@pytest.mark.parametrize(("quant_method", "group_size"), [("none", -1), *ROUNDED_FORMATS])
 @pytest.mark.parametrize("tokens", [1, 8, 400])
 def test_half_of_98304(matrix_backend, tokens, quant_method, group_size):
     problem = Problem(tokens, 128, 128, 2, quant_method=quant_method, group_size=group_size)
