@@ -37,7 +37,7 @@ class TensorSpec(NamedTuple):
 class StoredTensor:
     """How one of a format's tensors covers the matrix."""
 
-    axes: str  # after the experts' axis: "k" runs over the inputs, and "n" over the outputs
+    axes: str  # after the experts' axis: "k" runs over the inputs, "n" the outputs, and "1" nothing
     dtype: str | None = None  # None for the activations' dtype
     inputs_per_element: int = 1
     outputs_per_element: int = 1
@@ -48,6 +48,7 @@ class StoredTensor:
         sizes = {
             "k": -(-self._filled(inputs) // self.inputs_per_element),
             "n": -(-outputs // self.outputs_per_element),
+            "1": 1,
         }
         return TensorSpec((experts, *(sizes[axis] for axis in self.axes)), self.dtype)
 
@@ -196,8 +197,6 @@ def _integers(bits: int, group_size: int, zero_points: bool = False) -> WeightFo
 
 
 BIAS = StoredTensor("n")
-# The ops also take one for each matrix or half. This form can be cut anywhere.
-COLUMN_SCALES = StoredTensor("n", "float32")
 
 UNQUANTIZED = WeightFormat(("none", "None", "w16a16"), (NO_GROUPS,), {VALUES: StoredTensor("kn")})
 BLOCK_FP8 = WeightFormat(
@@ -222,7 +221,8 @@ NVFP4 = WeightFormat(
     {
         VALUES: _interleaved(4),
         SCALE: StoredTensor("kn", "float8_e4m3fn", 16),
-        GLOBAL_SCALE: COLUMN_SCALES,
+        # The ops also take one for each matrix or half. This form can be cut anywhere.
+        GLOBAL_SCALE: StoredTensor("n", "float32"),
     },
     functools.partial(rounding.fit_nvfp4, group_size=16),
     size_multiple=16,
@@ -230,7 +230,8 @@ NVFP4 = WeightFormat(
 COLUMN_FP8 = WeightFormat(
     ("weight_only_fp8",),
     (NO_GROUPS,),
-    {VALUES: BLOCK_FP8.tensors[VALUES], SCALE: COLUMN_SCALES},
+    # paddle.save writes FP8 as int8, so without the last axis this could be mistaken for int8.
+    {VALUES: BLOCK_FP8.tensors[VALUES], SCALE: StoredTensor("n1", "float32")},
     rounding.round_to_fp8_columns,
 )
 # The first record of a quant_method has its default group size.

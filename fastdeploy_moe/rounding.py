@@ -189,7 +189,7 @@ def round_to_fp8_blocks(values: Array, dtype: np.dtype[Any], block: int) -> tupl
 def round_to_fp8_columns(values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
     scale = np.maximum(np.abs(values).max(axis=0) / _E4M3_MAX, _TINY)
     values /= scale
-    return np.ascontiguousarray(to_e4m3(values).T), scale
+    return np.ascontiguousarray(to_e4m3(values).T), scale[:, None]
 
 
 def to_e4m3(values: Array) -> Array:

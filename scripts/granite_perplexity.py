@@ -1,4 +1,4 @@
-"""Granite's perplexity on some texts, in transformers on the CPU, with its experts in each format."""
+"""Granite's perplexity on some texts, in transformers, with its experts in each format."""
 
 from __future__ import annotations
 

@@ -64,7 +64,7 @@ def test_a_shape(bench):
     arguments = ["--shape", "128,64,8,2", "--tokens", "1,5", "--quant-method", "weight_only_int4"]
     status, text = bench(*arguments)
     assert status == 0, text
-    assert re.search(r"H = 128, I = 64, E = 8, k = 2, .*int4.*group_size=64", text)
+    assert re.search(r"H = 128, I = 64, E = 8, k = 2, .*int4.*group_size=32", text)
     rows = re.findall(r"^\| (\d+) \| [\d.]+ \| [\d.]+ \| [\d.]+ \| \w.* \|$", text, re.MULTILINE)
     assert rows == ["1", "5"]
 

@@ -85,8 +85,10 @@ int64_t group_size_of(const Tensor& scale, const FormatInfo& info, int64_t input
   return size;
 }
 
-bool holds_column_scales(const OptionalTensor& scale, const FormatInfo& info) {
-  return info.scales == ScaleLayout::kBlocksOrColumns && scale->shape.rank() != 3;
+bool holds_column_scales(const OptionalTensor& scale, const FormatInfo& info, int64_t outputs) {
+  if (info.scales != ScaleLayout::kBlocksOrColumns) return false;
+  const Shape& shape = scale->shape;
+  return shape.rank() != 3 || (shape[1] == outputs && shape[2] == 1);
 }
 
 ColumnScales column_scales_of(const Tensor& scale, int64_t outputs) {
@@ -129,6 +131,7 @@ void expect_present(const OptionalTensor& tensor, const Tensor& weight, const ch
 void check_column_scales(const Tensor& scale, int64_t experts, int64_t outputs, bool has_halves) {
   const Shape& shape = scale.shape;
   if (agree(shape, {experts}) || agree(shape, {experts, 1})) return;
+  if (agree(shape, {experts, outputs, 1})) return;
   if (has_halves && agree(shape, {experts, 2})) return;
   expect_shape(scale, has_halves ? "[E], [E, 2] or [E, N]" : "[E] or [E, N]", {experts, outputs});
 }
@@ -145,7 +148,7 @@ void check_scales(const ProjectionArguments& projection, const FormatInfo& info,
   }
   if (info.scales != ScaleLayout::kNone) expect_present(scale, weight, "scale", info);
   if (zero_point) expect_shape(*zero_point, "that of the scale,", scale->shape);
-  if (holds_column_scales(scale, info))
+  if (holds_column_scales(scale, info, outputs))
     return check_column_scales(*scale, experts, outputs, has_halves);
 
   const auto groups = [&] {
@@ -260,7 +263,7 @@ ExpertWeights ExpertArguments::view(const Tensor& input) const {
     projection.layout = layout_in_memory(from.weight, settings.layout, !info.layout);
     projection.bias = data_or_null(from.bias);
     projection.zero_point = data_or_null<int8_t>(from.zero_point);
-    if (holds_column_scales(from.scale, info)) {
+    if (holds_column_scales(from.scale, info, projection.outputs)) {
       projection.column_scales = column_scales_of(*from.scale, projection.outputs);
     } else if (from.scale) {
       projection.scale = from.scale->data;

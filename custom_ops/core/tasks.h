@@ -110,7 +110,7 @@ struct DispatchTask {
 };
 
 // A float32 factor for each matrix, for each of its halves, or for each column: [E] or [E,1],
-// [E,2], or [E,N].
+// [E,2], and [E,N] or [E,N,1].
 struct ColumnScales {
   const float* data = nullptr;
   int per_expert = 0;

@@ -150,9 +150,8 @@ def _fill_fp8(tensors: Mapping[str, Array], weight: Stored, scale: Stored) -> No
 
 def _decode_fp8(tensors: Mapping[str, Array], inputs: int) -> Array:
     values, scales = tensors[VALUES].astype(np.float32), tensors[SCALE]
-    scales = (
-        scales.repeat(FP8_BLOCK, 0).repeat(FP8_BLOCK, 1) if scales.ndim == 2 else scales[:, None]
-    )
+    if len(scales) < len(values):
+        scales = scales.repeat(FP8_BLOCK, 0).repeat(FP8_BLOCK, 1)
     values *= scales[: len(values), :inputs]
     return values
 

@@ -139,15 +139,14 @@ class Fp8:
         return weight.astype(np.float64).swapaxes(1, 2)
 
     def scales(self, scale: Array, shape: tuple[int, ...]) -> Array:
-        if scale.ndim < 3:
+        if scale.ndim < 3 or scale.shape[1:] == (shape[2], 1):
             return _by_column(scale, shape[2])
         return _spread(scale.swapaxes(1, 2), self.block, shape)
 
     def quantize(self, weight: Array, group_size: int) -> tuple[Array, Array]:
         block = (weight.shape[1], 1) if group_size == -1 else self.block
         values, scale = _fill_blocks(weight, block, FP8_MAX, np.dtype(np.float32))
-        scale = scale[:, 0] if group_size == -1 else scale.swapaxes(1, 2)
-        return self.pack(values), np.ascontiguousarray(scale)
+        return self.pack(values), np.ascontiguousarray(scale.swapaxes(1, 2))
 
 
 CODECS: dict[str, Integers | Fp4 | Fp8] = {

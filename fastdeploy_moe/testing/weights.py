@@ -17,7 +17,6 @@ from .._arrays import Array
 from ..activations import HALVES, Activation
 from ..experts import ExpertWeights
 from ..formats import (
-    COLUMN_SCALES,
     GLOBAL_SCALE,
     SCALE,
     UNQUANTIZED,
@@ -113,6 +112,7 @@ def _matrices(
 
 def _coarsen(scale: Array, column_scales: str, has_halves: bool) -> Array:
     """From a float32 scale for each column."""
+    scale = scale.reshape(scale.shape[:2])
     if column_scales == "half":
         return scale[:, : 1 + has_halves]
     return scale[:, 0] if column_scales == "matrix" else scale
@@ -147,7 +147,7 @@ def random_experts(
         tensors = _matrices(rng, record, (experts, *sizes), dtype, positive)
         has_halves = is_first and Activation.of(activation).layout == HALVES
         for suffix, stored in record.tensors.items():
-            if stored is COLUMN_SCALES:
+            if stored.dtype == "float32" and "k" not in stored.axes:
                 tensors[suffix] = _coarsen(tensors[suffix], column_scales, has_halves)
         if (declared == "nk") != (name in views):
             tensors[VALUES] = tensors[VALUES].reshape(experts, *sizes[::-1])
