@@ -52,7 +52,7 @@ def build_model(fd_fallback: bool) -> Any:
 
 
 def milliseconds(model: Any, prompt: Any) -> list[float]:
-    """For the prefill, and for a token after 16 others."""
+    """For the prefill and for a token after 16 others, then for their MoE blocks alone."""
 
     def decode() -> float:
         cache = model(prompt[:, :16], use_cache=True, return_dict=True).past_key_values
@@ -61,7 +61,14 @@ def milliseconds(model: Any, prompt: Any) -> list[float]:
             lambda: model(next(tokens), past_key_values=cache, use_cache=True), STEPS
         )
 
-    turns = [(mean_seconds(lambda: model(prompt), 1), decode()) for _ in range(TURNS)]
+    def blocks(tokens: int) -> float:
+        x = paddle.randn([1, tokens, model.config.hidden_size])
+        return mean_seconds(lambda: [layer.mlp(x) for layer in model.model.layers], 1)
+
+    turns = [
+        (mean_seconds(lambda: model(prompt), 1), decode(), blocks(PREFILL), blocks(1))
+        for _ in range(TURNS)
+    ]
     return [1e3 * statistics.median(seconds) for seconds in zip(*turns, strict=True)]
 
 
@@ -91,10 +98,10 @@ def main() -> None:
         layer.mlp.experts.to(dtype="bfloat16")
     times["converted, bfloat16 experts"] = milliseconds(model, prompt)
 
-    print_header("ms", f"prefill of {PREFILL}", "a token", "prefill ratio", "token ratio")
+    print_header("ms", f"prefill of {PREFILL}", "a token", "blocks: prefill", "blocks: a token")
     for label, row in times.items():
-        ratios = (plain / ms for plain, ms in zip(times["plain, float32"], row, strict=True))
-        print_row(label, *row, *ratios)
+        pairs = zip(times["plain, float32"], row, strict=True)
+        print_row(label, *(f"{ms:.1f} ({plain / ms:.1f})" for plain, ms in pairs))
 
 
 if __name__ == "__main__":

@@ -121,7 +121,7 @@ def buffer_table(layer: Any) -> Any:
 
 
 def nested_parameters(layers: Any, sublayers: Any, name: str) -> list[Any]:
-    """Each `layer.sublayer.name` or None, several times faster than by getattr."""
+    """Each `layer.sublayer.name` or None. Faster than getattr, and no graph value in a trace."""
     return [layer._sub_layers[sub]._parameters.get(name) for layer in layers for sub in sublayers]
 
 

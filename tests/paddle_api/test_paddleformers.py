@@ -87,6 +87,10 @@ class Output(paddle.nn.Layer):
         return y[0] if isinstance(y, tuple) else y
 
 
+def random_tokens():
+    return paddle.to_tensor(np.random.default_rng(0).normal(size=(2, 9, 64)), "float32")
+
+
 def logits(model, tokens=TOKENS):
     return Logits(model)(paddle.to_tensor(tokens)).numpy()
 
@@ -205,7 +209,7 @@ def test_loading_takes_effect(model_type, fallback, load, tmp_path):
 @pytest.mark.parametrize("load", [load_arrays, load_tensors])
 def test_loading_reaches_a_traced_graph(model_type, fallback, load):
     model, other = (build(model_type, seed, fd_fallback=fallback) for seed in (0, 1))
-    x = paddle.to_tensor(np.random.default_rng(0).normal(size=(1, 5, 64)), "float32")
+    x = random_tokens()
     traced = paddle.jit.to_static(Output(last_block(convert(model))), full_graph=True)
     traced(x)
     load(model, random_state(model, 1), None)
@@ -235,7 +239,7 @@ def test_copies_are_independent_and_converting_twice_is_harmless(model_type, fal
 @pytest.mark.parametrize("cast", ["experts", "block before", "block after"])
 def test_bfloat16(model_type, fallback, cast):
     block = last_block(build(model_type, fd_fallback=fallback))
-    x = paddle.to_tensor(np.random.default_rng(0).normal(size=(2, 9, 64))).astype("bfloat16")
+    x = random_tokens().astype("bfloat16")
     expected = Output(block)(x.astype("float32")).numpy()
     if cast == "block after":
         convert(block).to(dtype="bfloat16")
@@ -279,10 +283,23 @@ def test_export(model_type, fallback, tmp_path):
     assert (tmp_path / "model.pdiparams").stat().st_size < 1.05 * weights
 
 
+def test_a_model_can_be_cast_and_exported_again(tmp_path):
+    block, spec = last_block(build("deepseek_v3")), [InputSpec([None, None, 64])]
+    layer, x = convert(Output(block)), random_tokens()
+    names = list(layer.state_dict())
+    for dtype in ("float32", "bfloat16"):
+        block.experts.to(dtype=dtype)
+        paddle.jit.save(layer, str(tmp_path / dtype), spec)  # with no eager call since the cast
+        assert_same_logits(paddle.jit.load(str(tmp_path / dtype))(x).numpy(), layer(x).numpy())
+    sizes = [(tmp_path / f"{name}.pdiparams").stat().st_size for name in ("float32", "bfloat16")]
+    assert sizes[1] < 0.7 * sizes[0]
+    assert list(layer.state_dict()) == names
+
+
 @each_storage
 def test_to_static_in_its_default_mode(model_type, fallback):
     block = Output(last_block(build(model_type, fd_fallback=fallback)))
-    x = paddle.to_tensor(np.random.default_rng(0).normal(size=(1, 5, 64)), "float32")
+    x = random_tokens()
     expected = block(x).numpy()
     traced = paddle.jit.to_static(convert(block))
     for _ in range(2):
@@ -321,7 +338,7 @@ def make_unknown(block):
         ("ernie4_5_moe", {"moe_capacity": [8, 2, 8]}, None, "may drop tokens"),
         ("ernie4_5_moe", {"moe_group_experts": True}, None, "moe_group_experts"),
         ("ernie4_5_moe", {}, halve_output, "overrides ERNIE's forward"),
-        ("qwen2_moe", {}, halve_output, "100.0% off"),
+        ("qwen2_moe", {}, halve_output, "differ by 100.0%"),
         ("qwen3_moe", {}, add_lora, "down_proj must be a Linear, but is a LoRALinear"),
         ("qwen3_moe", {}, make_unknown, "none of PaddleFormers'"),
         ("qwen3_moe", {}, lambda b: b.experts[1].bfloat16(), "differ in shape, dtype"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -39,11 +40,10 @@ def prepare(model: Any, block: Any) -> Callable[[], None]:
     family.check(block)
     recipe = Recipe(block, family)
     try_out(block, recipe)
+    config = pkgutil.resolve_name("paddleformers.transformers.configuration_utils:PretrainedConfig")
 
     def change() -> None:
         recipe.install(block)
-        # Translating PretrainedConfig.get recurses without end, which stops any export of a model.
-        if get := getattr(type(getattr(model, "config", None)), "get", None):
-            paddle.jit.not_to_static(get)
+        paddle.jit.not_to_static(config.get)  # translating it recurses, which stops any export
 
     return change

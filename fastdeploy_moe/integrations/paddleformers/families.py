@@ -157,7 +157,7 @@ FAMILIES = {
 
 def family_of(block: Any) -> Family:
     for ancestor in type(block).__mro__:
-        if ancestor.__name__ in FAMILIES:
+        if ancestor.__name__ in FAMILIES and ancestor.__module__.startswith("paddleformers."):
             return FAMILIES[ancestor.__name__]
     raise ValueError(
         f"it is none of PaddleFormers' {', '.join(FAMILIES)}. "

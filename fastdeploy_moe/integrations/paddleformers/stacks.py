@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,8 @@ from ..._bindings.paddle_private import (
 )
 from ...activations import Activation
 from ...experts import ExpertWeights
+
+_serial = itertools.count()
 
 
 def _set_by_strides(reference: Any, value: Any) -> None:
@@ -53,7 +56,7 @@ class Stack:
             for name in self.linears:
                 if type(linear := getattr(mlp, name)) is not paddle.nn.Linear:
                     raise ValueError(f"{name} must be a Linear, but is a {type(linear).__name__}")
-        parts = [getattr(getattr(mlp, name), self.name) for mlp in mlps for name in self.linears]
+        parts = nested_parameters(mlps, self.linears, self.name)
         if all(part is None for part in parts):
             return []
         label = f"{self.linears[0]}.{self.name}"
@@ -86,7 +89,9 @@ class Stack:
         return [part if part is None else (part.data_ptr(), part.is_contiguous()) for part in parts]
 
     def _gather(self, mlps: Sequence[Any]) -> None:
-        self._tensor = self._whereabouts = None
+        known, self._tensor, self._whereabouts = self._tensor, None, None
+        if known is not None:
+            share_memory(paddle.empty([0], known.dtype), known)  # frees it first
         if (stack := self.blank(mlps)) is None:
             return
         parts = self.parts(mlps)
@@ -98,8 +103,22 @@ class Stack:
             share_memory(slot.t() if self.transposed else slot, part)
             if self.transposed:
                 part.set_value = functools.partial(_set_by_strides, weakref.ref(part))
-        self._tensor = stack
+        if known is None:  # A graph stores tensors by name, and in a trace Paddle's own repeat.
+            stack.name = f"fastdeploy_moe_stack_{next(_serial)}"
+        else:  # a graph may refer to that tensor
+            share_memory(stack, known)
+        self._tensor = stack if known is None else known
         ctypes.CDLL(None).malloc_trim(0)  # or glibc keeps the parts' old memory for itself
+
+
+def _hold_for_export(layer: Any, stacks: dict[str, Tensor]) -> None:
+    """`paddle.jit.save` needs a layer to hold them. Before a trace, casts would only copy them."""
+    held = buffer_table(layer)
+    for name, stack in stacks.items():
+        if held.get(name, stack) is not stack:  # in a copy of a layer that was traced
+            delattr(layer, name)
+        if stack is not None and name not in held and not paddle.in_dynamic_mode():
+            layer.register_buffer(name, stack, persistable=False)
 
 
 class ListedExperts:
@@ -118,14 +137,10 @@ class ListedExperts:
         }
 
     def weights(self, experts: Any, blank: bool = False) -> ExpertWeights:
-        mlps, tensors = mlps_of(experts), {}
-        for field, stack in self.stacks.items():
-            tensor = tensors[field] = stack.blank(mlps) if blank else stack.current(mlps)
-            # paddle.jit.save stores only what a layer holds. Casts and copies would double it.
-            if not paddle.in_dynamic_mode():
-                experts.register_buffer(field, tensor, persistable=False)
-            elif field in buffer_table(experts) and not blank:
-                delattr(experts, field)
+        mlps, get = mlps_of(experts), Stack.blank if blank else Stack.current
+        tensors = {field: get(stack, mlps) for field, stack in self.stacks.items()}
+        if not blank:
+            _hold_for_export(experts, tensors)
         return ExpertWeights(**tensors, activation=self.activation, layout=self.layout)
 
 

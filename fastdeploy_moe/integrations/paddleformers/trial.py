@@ -72,4 +72,4 @@ def try_out(block: Any, recipe: Recipe) -> None:
     ours = ours[0] if isinstance(ours, tuple) else ours
     worst = row_errors(ours.numpy()[0], theirs.numpy().reshape(_TOKENS, hidden)).max()
     if worst > _TOLERANCE:
-        raise ValueError(f"its output is {worst:.1%} off that of the block it derives from")
+        raise ValueError(f"its own forward and the ops differ by {worst:.1%} on a trial")
