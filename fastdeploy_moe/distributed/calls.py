@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 
 from .._bindings import Tensor
+from ..config import dtype_name
 from ..layer import FusedMoE
 from ..layer.weights import to_tensor
 from ..ops import moe_expert_reduce
@@ -17,10 +18,11 @@ from .agreement import Call, Facts, Opening, open_call
 from .itinerary import Destinations, Itinerary
 from .ranks import Ranks
 from .shards import Shard
-from .tensors import Tensors, as_rows, count_tokens
+from .tensors import Tensors, as_rows
 from .work import STAMPS, ExchangedWork, SummedWork, row_bytes
 
 _tensors_by_device: dict[str, Tensors] = {}
+_dtype_name = functools.cache(dtype_name)
 
 
 def is_free_to_read(place: Any) -> bool:
@@ -61,15 +63,18 @@ class SummingCaller(Caller):
         return x, self.work.part(x, topk_idx, topk_weight)
 
     def finish(self, x: Tensor, part: Tensor) -> Tensor:
-        facts = {"x's shape": list(part.shape), "x's dtype": part.dtype}
+        facts = {"x's shape": list(part.shape), "x's dtype": _dtype_name(part.dtype)}
         signature = self._signature(facts)
-        message = self.work.message(x, part, signature)
-
-        def all_facts() -> Facts:
-            checksum = int(self._tensors.checksum(x)) if count_tokens(x) else 0
-            return self._identity | facts | {"x's values (a checksum)": checksum}
-
-        call = Call(Opening(True, message.shape[0], self._reads), signature, all_facts)
+        if self._reads:  # one pass, where the device's checksum takes a dozen ops
+            stamp: Any = zlib.crc32(np.ascontiguousarray(x.numpy()).data, signature) % STAMPS
+        else:
+            stamp = self.work.stamp(x, signature)
+        message = self.work.message(part, stamp)
+        call = Call(
+            Opening(True, message.shape[0], self._reads),
+            signature,
+            lambda: self._identity | facts | {"x's values (a checksum)": int(stamp)},
+        )
         return self.work.output(self._open(call, message), part, self._reads)
 
 
@@ -88,7 +93,7 @@ class ExchangingCaller(Caller):
         return x, *self.work.start(self._local._as_input(x), topk_idx, topk_weight)
 
     def _facts(self, x: Tensor, ids: Tensor) -> Facts:
-        return {"x's dtype": x.dtype, "the experts a token": ids.shape[1]}
+        return {"x's dtype": _dtype_name(x.dtype), "the experts a token": ids.shape[1]}
 
 
 class FixedCaller(ExchangingCaller):
@@ -123,26 +128,25 @@ class RoutingCaller(ExchangingCaller):
         all_counts = self._open(call, upload(counts)).numpy()
         traffic = all_counts.view(np.int32).reshape(ranks.count, -1)[:, 1:]
 
-        arrived = ranks.exchange(self._outgoing(x, weights, trips), traffic.tolist())
+        arrived = ranks.exchange(self._outgoing(x, ids, weights, trips), traffic.tolist())
         if arrived.shape[0]:
             answers = work.compute(arrived, x, ids.shape[1])
         else:
             answers = paddle.empty([0, x.shape[-1]], x.dtype)
         returned = ranks.exchange(answers, traffic.T.tolist())
 
-        ones = np.ones(routing.shape, np.float32)
         # An id that is too large went to no rank, but on a GPU it has made `home` NaN.
-        slots = upload(trips.row_of_slot), upload(ones.astype(np.int32))
-        routed = moe_expert_reduce(returned, upload(ones), *slots)
+        ones = paddle.ones_like(weights)
+        routed = moe_expert_reduce(returned, ones, upload(trips.row_of_slot), ids)
         return (home.astype("float32") + routed.astype("float32").reshape(x.shape)).astype(x.dtype)
 
-    def _outgoing(self, x: Tensor, weights: Tensor, trips: Itinerary) -> Tensor:
+    def _outgoing(self, x: Tensor, ids: Tensor, weights: Tensor, trips: Itinerary) -> Tensor:
+        tensors, top_k = self._tensors, ids.shape[1]
         if not len(trips.token_of_row):
-            return paddle.empty([0, row_bytes(x, weights.shape[1])], "uint8")
-        tokens = self._tensors.upload(trips.token_of_row)
-        # As integers, which Paddle indexes on every device, unlike 16-bit floats.
-        rows, weights = (
-            paddle.gather(tensor.detach().contiguous().view("int16"), tokens).view(tensor.dtype)
-            for tensor in (as_rows(x), weights)
-        )
-        return self.work.pack(rows, self._tensors.upload(trips.ids_of_row), weights)
+            return paddle.empty([0, row_bytes(x, top_k)], "uint8")
+        packed = self.work.pack(as_rows(x), ids, weights)
+        rows = paddle.gather(packed, tensors.upload(trips.token_of_row))
+        if not self._destinations.replicas:
+            return rows
+        own_ids = tensors.upload(trips.ids_of_rows().view(np.uint8))
+        return paddle.concat([own_ids, rows[:, own_ids.shape[1] :]], 1)

@@ -12,7 +12,7 @@ class Destinations:
     """The rank that computes each slot of one rank's tokens."""
 
     def __init__(self, shard: Shard) -> None:
-        self._source, self._replicas = shard.rank, shard.replicas
+        self._source, self.replicas = shard.rank, shard.replicas
         experts = range(shard.config.num_experts)
         self._first_holders = np.array([shard.holders(expert)[0] for expert in experts])
 
@@ -20,7 +20,7 @@ class Destinations:
         """Like topk_idx, with -1 for a slot that names no expert."""
         known = (topk_idx >= 0) & (topk_idx < len(self._first_holders))
         ranks = np.where(known, self._first_holders.take(topk_idx, mode="clip"), -1)
-        for expert, holders in self._replicas.items():
+        for expert, holders in self.replicas.items():
             token, slot = np.nonzero(topk_idx == expert)
             # Each source starts at another replica, or short batches would all go to the first.
             turn = slot if batch_invariant else np.arange(len(slot)) + self._source
@@ -38,12 +38,15 @@ class Itinerary:
         goes_to = destinations == np.arange(ranks)[:, None, None]  # [ranks,T,k]
         rank_of_row, token_of_row = goes_to.any(2).nonzero()
         slots = goes_to[rank_of_row, token_of_row]
+        self._topk_idx, self._slots = topk_idx, slots
 
         self.token_of_row: Array = token_of_row
         self.rows_per_rank: Array = np.bincount(rank_of_row, minlength=ranks)
-        # A row names only the experts that its destination is to compute, which may hold others.
-        self.ids_of_row: Array = np.where(slots, topk_idx[token_of_row], -1).astype(np.int32)
         # [k,T], for moe_expert_reduce. A row answers all the slots that went to its rank, so only
         # the first of them names it.
         self.row_of_slot: Array = np.full(topk_idx.shape[::-1], -1, np.int32)
         self.row_of_slot[slots.argmax(1), token_of_row] = np.arange(len(slots))
+
+    def ids_of_rows(self) -> Array:
+        """Only the experts that each row's destination is to compute. It may hold more of them."""
+        return np.where(self._slots, self._topk_idx[self.token_of_row], -1).astype(np.int32)

@@ -21,7 +21,7 @@ class Tensors:
 
     def __init__(self, framework: Any, upload: Callable[[Array], Tensor]) -> None:
         self.framework, self.upload = framework, upload
-        self.cast = getattr(framework.Tensor, "astype", framework.Tensor.to)
+        self.cast = getattr(framework, "cast", framework.Tensor.to)
         self.constant = functools.cache(self._constant)
         self.blank = functools.cache(self._blank)
         self.multipliers = functools.cache(self._multipliers)
@@ -53,8 +53,9 @@ class Tensors:
     def columns(self, rows: Tensor, start: int, stop: int, dtype: Any) -> Tensor:
         """One of the matrices that `join_columns` was given."""
         field = rows[:, start:stop].contiguous()
-        # Flat, since PyTorch wants even the stride of a single row to suit the dtype.
-        return field.reshape([-1]).view(dtype).reshape([rows.shape[0], -1])
+        if rows.shape[0] == 1:  # which is contiguous already, with a stride that may not suit dtype
+            return field.flatten().view(dtype).reshape([1, -1])
+        return field.view(dtype)
 
 
 def count_tokens(x: Tensor) -> int:

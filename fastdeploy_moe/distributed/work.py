@@ -85,7 +85,7 @@ class Work:
 
 
 class SummedWork(Work):
-    """The modes "expert" and "tensor": part, message, all-reduce, output."""
+    """The modes "expert" and "tensor": part, stamp, message, all-reduce, output."""
 
     def part(self, x: Tensor, topk_idx: Tensor = None, topk_weight: Tensor = None) -> Tensor:
         """This rank's term of the sum, like x."""
@@ -93,17 +93,23 @@ class SummedWork(Work):
             topk_idx, topk_weight = self.local.route(x)
         return self.local.forward(x, self.own_slots(topk_idx), topk_weight)
 
-    def message(self, x: Tensor, part: Tensor, signature: int) -> Tensor:
+    def stamp(self, x: Tensor, signature: int) -> Tensor | int:
+        """Adds the values of x to the host's `signature` of the layer and the call."""
+        if not count_tokens(x):
+            return signature
+        stamp = (self.tensors.checksum(x) + signature) % STAMPS
+        return self.tensors.cast(stamp, self.framework.float32)
+
+    def message(self, part: Tensor, stamp: Tensor | int) -> Tensor:
         """The part, and then a place for each rank's stamp, of which this rank fills its own.
 
         It is float32, since a 16-bit sum would be rounded once for each rank.
         """
-        tensors, float32 = self.tensors, self.framework.float32
-        place = tensors.constant(self._own_place, "float32")
-        if not count_tokens(x):
-            return place * signature
-        stamp = tensors.cast((tensors.checksum(x) + signature) % STAMPS, float32)
-        return self.framework.concat([tensors.cast(part, float32).reshape([-1]), place * stamp])
+        stamps = self.tensors.constant(self._own_place, "float32") * stamp
+        if not count_tokens(part):
+            return stamps
+        values = self.tensors.cast(part, self.framework.float32).flatten()
+        return self.framework.concat([values, stamps])
 
     def output(self, total: Tensor, part: Tensor, is_checked: bool = False) -> Tensor:
         """From the sum of all messages. `is_checked` says that the host has compared the stamps."""
@@ -141,7 +147,7 @@ class ExchangedWork(Work):
             topk_idx = cast(topk_idx.clip(-1, len(self._nowhere)), framework.int32)
         return self.tensors.join_columns([topk_idx, cast(topk_weight, framework.float32), x])
 
-    def compute(self, rows: Tensor, like: Tensor, top_k: int, is_common: bool = False) -> Tensor:
+    def compute(self, rows: Tensor, like: Tensor, top_k: int, *, is_common: bool = False) -> Tensor:
         """This rank's experts on packed rows. `is_common` says that all ranks have these rows."""
         columns, framework, local = self.tensors.columns, self.framework, self.local
         ids = columns(rows, 0, 4 * top_k, framework.int32)
@@ -157,7 +163,7 @@ class ExchangedWork(Work):
         tensors, tokens = self.tensors, count_tokens(x)
         parts = [(tensors.constant((0,), "int32") + signature).view(self.framework.uint8)]
         if tokens:
-            parts.append(self.pack(as_rows(x), topk_idx, topk_weight).reshape([-1]))
+            parts.append(self.pack(as_rows(x), topk_idx, topk_weight).flatten())
         if tokens < max_tokens:
             size = row_bytes(x, topk_idx.shape[1])
             parts.append(tensors.blank(max_tokens * size)[tokens * size :])
@@ -166,7 +172,7 @@ class ExchangedWork(Work):
     def answers(self, messages: Tensor, like: Tensor, top_k: int) -> Tensor:
         """From all ranks' messages, end to end: `max_tokens` rows for each rank in turn."""
         rows = messages.reshape([self.ranks, -1])[:, STAMP_BYTES:].contiguous()
-        return self.compute(rows.reshape([-1, row_bytes(like, top_k)]), like, top_k, True)
+        return self.compute(rows.reshape([-1, row_bytes(like, top_k)]), like, top_k, is_common=True)
 
     def output(
         self, messages: Tensor, answers: Tensor, home: Tensor, is_checked: bool = False
@@ -180,7 +186,7 @@ class ExchangedWork(Work):
         if not is_checked:
             by_rank = messages.reshape([self.ranks, -1])
             stamps = tensors.columns(by_rank, 0, STAMP_BYTES, self.framework.int32)
-            output = self.nan_unless_equal(stamps.reshape([-1]), output)
+            output = self.nan_unless_equal(stamps.flatten(), output)
         return tensors.cast(output, home.dtype)
 
 

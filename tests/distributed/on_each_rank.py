@@ -311,6 +311,20 @@ def test_replicas_compute_each_slot_once(mode, most, batch_invariant, tmp_path):
         assert_same_bits(array(sharded(tensor(array(x)[3:]))), array(sharded(x))[3:])
 
 
+@each_path
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+def test_one_strided_token_of_an_odd_size(mode, most, dtype):
+    paddle.seed(0)
+    layer = FusedMoE(45, 64, EXPERTS, 3, dtype=dtype.name)
+    sharded, x = layer.shard(mode=mode, max_tokens_per_rank=most), tokens("expert", 2, dtype)
+    x = x[1 if RANK == 0 or mode != "all_to_all" else 2 :, 1:91:2]
+    assert_agree(sharded, layer, x)
+    ids, weights = layer.route(x)
+    assert_agree(
+        sharded, layer, x, topk_idx=ids.astype("int64"), topk_weight=weights.astype(x.dtype)
+    )
+
+
 def test_load_counts_skip_negative_ids_and_refuse_large_ones():
     layer = make_layer()
     assert layer.expert_load(tensor(ints([[4, -1], [4, 0]]))).tolist() == [1, 0, 0, 0, 2]

@@ -120,7 +120,7 @@ def summing(backend, works):
     def steps(work):
         def before(x):
             part = work.part(x)
-            return work.message(x, part, SIGNATURE), part
+            return work.message(part, work.stamp(x, SIGNATURE)), part
 
         return Step(backend, before), Step(backend, lambda *tensors: [work.output(*tensors)])
 
@@ -223,7 +223,7 @@ def test_the_stamp_is_exact_on_every_device(backend):
     x, work = arguments["x"], works[1]
     mixed = x.view(np.int16) * backend.to_numpy(work.tensors.multipliers(PROBLEM.hidden))
     checksum = mixed.sum(1, dtype=np.int32).astype(np.int64) @ np.arange(300, 0, -1)
-    message = work.message(backend.tensor(x), backend.tensor(x), SIGNATURE)
+    message = work.message(backend.tensor(x), work.stamp(backend.tensor(x), SIGNATURE))
     stamp = (checksum + SIGNATURE) % (2**24 - 3)
     assert backend.to_numpy(message)[-RANKS:].tolist() == [0, stamp, 0, 0]
 
