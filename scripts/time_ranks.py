@@ -3,21 +3,23 @@
     PADDLE_DISTRI_BACKEND=gloo python -m paddle.distributed.launch \\
         --nproc_per_node 2 --master 127.0.0.1:6170 --host 127.0.0.1 scripts/time_ranks.py
 
-The bare collectives are those of one call, recorded and made again with nothing in between. The
-three take turns, and each figure is rank 0's median call in microseconds.
+The bare collectives are those of one call, recorded and made again. They and the unsharded layer
+are timed apart, and also in a row, since gloo answers more slowly after any pause. All take turns.
+Figures are rank 0's, in microseconds. With few cores gloo often stalls for milliseconds, so there
+is a table for the 10th percentile beside that for the median.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 
@@ -41,7 +43,7 @@ def bare_collectives(call: Call) -> list[Call]:
     ]
 
 
-def median_microseconds(calls: list[list[Call]], turns: int) -> list[float]:
+def microseconds(calls: list[list[Call]], turns: int) -> Any:
     """The ranks must make the same number of calls, so the clock cannot decide it."""
     seconds: list[list[float]] = [[] for _ in calls]
     for _ in range(turns):
@@ -51,7 +53,18 @@ def median_microseconds(calls: list[list[Call]], turns: int) -> list[float]:
                 for step in steps:
                     step()
                 taken.append(time.perf_counter() - start)
-    return [1e6 * statistics.median(taken) for taken in seconds]
+    return 1e6 * np.array(seconds)
+
+
+def print_table(timings: dict[str, Any], percentile: int) -> None:
+    names = "call", "collectives", "layer", "in a row", "call ÷ sum", "call ÷ in a row"
+    print(f"\n| percentile {percentile} | {' | '.join(names)} |\n{'|---' * 7}|")
+    for label, samples in timings.items():
+        call, bare, layer, in_a_row = np.percentile(samples, percentile, axis=1)
+        print(
+            f"| {label} | {call:.0f} | {bare:.0f} | {layer:.0f} | {in_a_row:.0f} "
+            f"| {call / (bare + layer):.2f} | {call / in_a_row:.2f} |"
+        )
 
 
 def main() -> None:
@@ -70,18 +83,18 @@ def main() -> None:
     layer: Any = FusedMoE(hidden, *sizes)
     x = paddle.randn([tokens, hidden]).astype("bfloat16")
 
-    table = [["mode", "call", "collectives", "unsharded layer", "call ÷ their sum"], ["---"] * 5]
+    timings = {}
     paths = ("expert", None), ("tensor", None), ("all_to_all", tokens), ("all_to_all", None)
     with paddle.no_grad():
         for mode, most in paths:
             call = partial(layer.shard(mode=mode, max_tokens_per_rank=most), x)
             call()
-            calls: list[list[Call]] = [[call], bare_collectives(call), [partial(layer, x)]]
-            times = median_microseconds(calls, options.turns)
+            bare, whole = bare_collectives(call), partial(layer, x)
             label = f"{mode}, at most {most}" if most else mode
-            table.append([label, *(f"{t:.0f}" for t in times), f"{times[0] / sum(times[1:]):.2f}"])
+            timings[label] = microseconds([[call], bare, [whole], [whole, *bare]], options.turns)
     if dist.get_rank() == 0:
-        print("\n".join(f"| {' | '.join(row)} |" for row in table))
+        for percentile in (10, 50):
+            print_table(timings, percentile)
     dist.barrier()
 
 

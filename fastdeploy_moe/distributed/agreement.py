@@ -73,7 +73,7 @@ def report_failure(ranks: Ranks, error: Exception) -> None:
     if ranks.count > 1:
         text = f"{type(error).__name__}: {error}"[:_LONGEST_ERROR]
         with contextlib.suppress(_OthersWentOnError):
-            _break_step(ranks, _ASKS_FOR_REPORTS, "")
+            _break_step(ranks, _ASKS_FOR_REPORTS, "report an error")
             _gather_reports(ranks, {"error": text.encode("ascii", "replace").decode()})
 
 
@@ -81,7 +81,7 @@ def open_call(ranks: Ranks, call: Call, message: Tensor, is_first: bool) -> Tens
     """Makes the opening collective. A layer's first call reads the stamps on any device."""
     opening, group = call.opening, ranks.group
     if opening != _last_openings.get(group):
-        stamps = _break_step(ranks, _ASKS_FOR_REPORTS - 1 - call.signature, call)
+        stamps = _break_step(ranks, _ASKS_FOR_REPORTS - 1 - call.signature, "make another call")
         if len(set(stamps)) != 1:
             _compare(ranks, call.facts())
         _last_openings[group] = opening
@@ -97,10 +97,10 @@ def open_call(ranks: Ranks, call: Call, message: Tensor, is_first: bool) -> Tens
 
 
 class _OthersWentOnError(ValueError):
-    pass
+    """The other ranks have not read the stamps, so they will send no reports."""
 
 
-def _break_step(ranks: Ranks, stamp: int, intent: str | Call) -> list[int]:
+def _break_step(ranks: Ranks, stamp: int, action: str) -> list[int]:
     """Meets the others in the group's last opening, if it had one, and returns their stamps."""
     opening = _last_openings.get(ranks.group)
     if opening is None:
@@ -114,7 +114,6 @@ def _break_step(ranks: Ranks, stamp: int, intent: str | Call) -> list[int]:
     stamps = _stamps(ranks, opening, _send(ranks, opening, to_tensor(blank)))
     if not opening.is_read and max(stamps) >= 0:
         _send_blank_answers(ranks, opening)
-        action = intent if isinstance(intent, str) else "make a call of another shape"
         raise _OthersWentOnError(
             f"the ranks disagree: rank {ranks.rank} was to {action}, but rank {np.argmax(stamps)} "
             "has made a call like the last one, and gets NaN"
@@ -136,7 +135,7 @@ def _stamps(ranks: Ranks, opening: Opening, received: Tensor) -> list[int]:
     if opening.is_sum:
         stamps = received[-ranks.count :].numpy()
     else:
-        stamps = received.reshape([ranks.count, -1])[:, :STAMP_BYTES].numpy().view(np.int32)
+        stamps = received.numpy().reshape(ranks.count, -1)[:, :STAMP_BYTES].view(np.int32)
     return list(stamps.ravel().tolist())
 
 

@@ -83,7 +83,7 @@ class Ranks:
                     padded = [buffer if part is own else _pad(part, longest) for part in parts]
                 self._talk(dist.scatter, buffer, padded, src=self._members[source])
             if sent[rank]:
-                arrived.append(own if source == rank else buffer[: sent[rank]])
+                arrived.append(own if source == rank else _first(buffer, sent[rank]))
         return _join(*arrived) if arrived else own
 
     def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
@@ -116,6 +116,10 @@ class Ranks:
 
 def _split(rows: Tensor, sizes: list[int]) -> list[Tensor]:
     return [rows[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def _first(rows: Tensor, count: int) -> Tensor:
+    return rows if count == rows.shape[0] else rows[:count]
 
 
 def _pad(rows: Tensor, count: int) -> Tensor:

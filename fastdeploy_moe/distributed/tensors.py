@@ -21,7 +21,7 @@ class Tensors:
 
     def __init__(self, framework: Any, upload: Callable[[Array], Tensor]) -> None:
         self.framework, self.upload = framework, upload
-        self.cast = getattr(framework, "cast", framework.Tensor.to)
+        self._cast = getattr(framework, "cast", framework.Tensor.to)
         self.constant = functools.cache(self._constant)
         self.blank = functools.cache(self._blank)
         self.multipliers = functools.cache(self._multipliers)
@@ -36,6 +36,9 @@ class Tensors:
     def _multipliers(self, size: int) -> Tensor:
         """Odd int32 numbers that look random, the same in every process."""
         return self.upload(np.random.RandomState(0).randint(2**31, size=size, dtype=np.int32) | 1)
+
+    def cast(self, tensor: Tensor, dtype: Any) -> Tensor:
+        return tensor if tensor.dtype == dtype else self._cast(tensor, dtype)
 
     def checksum(self, x: Tensor) -> Tensor:
         """An int64 that depends on every bit of x and on where it stands. It is exact, so it does
