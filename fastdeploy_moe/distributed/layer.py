@@ -124,11 +124,15 @@ class ShardedMoE(Layer):
             facts.update(layer._identity())
         return layer
 
-    def quantize(self, quant_method: str, *, group_size: int | None = None) -> ShardedMoE:
+    def quantize(
+        self, quant_method: str, *, group_size: int | None = None, zero_points: bool = False
+    ) -> ShardedMoE:
         layer = type(self).__new__(type(self))
         with agreeing(self._ranks, "quantise a layer") as facts:
             try:
-                local = self.local.quantize(quant_method, group_size=group_size)
+                local = self.local.quantize(
+                    quant_method, group_size=group_size, zero_points=zero_points
+                )
             except ValueError as error:
                 raise ValueError(f"in this rank's shard, {error}") from None
             layer._join(local, self._ranks, self.share)

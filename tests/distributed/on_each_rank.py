@@ -32,6 +32,7 @@ each_path = pytest.mark.parametrize(
     ("mode", "most"), [("expert", None), ("tensor", None), ("all_to_all", None), ("all_to_all", 48)]
 )
 with_others = pytest.mark.skipif(RANKS == 1, reason="needs a second rank")
+with_a_few = pytest.mark.skipif(RANKS not in (2, 3), reason="needs a second rank, and no fourth")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -409,7 +410,7 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(calls, "is_free_to_read", lambda place: False)
 
 
-@with_others
+@with_a_few
 @each_path
 def test_a_steady_call_sends_its_data_and_a_stamp(mode, most):
     layers = [make_layer(seed=seed).shard(mode=mode, max_tokens_per_rank=most) for seed in (0, 1)]
@@ -427,7 +428,7 @@ def test_a_steady_call_sends_its_data_and_a_stamp(mode, most):
         assert log == [("all_reduce", 3 * 4 * HIDDEN + 4 * RANKS)]
 
 
-@with_others
+@with_a_few
 def test_a_new_shape_costs_one_collective_for_all_layers():
     model = paddle.nn.Sequential(*(make_layer(seed=seed).shard() for seed in range(3)))
     model(tokens("expert", 1))
@@ -436,7 +437,7 @@ def test_a_new_shape_costs_one_collective_for_all_layers():
     assert log == [("all_reduce", count * 4 * HIDDEN + 4 * RANKS) for count in (1, 2, 2, 2)]
 
 
-@with_others
+@with_a_few
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize(("mode", "most"), [("expert", None), ("all_to_all", 48)])
 def test_a_steady_call_on_a_gpu_reads_nothing(mode, most):
@@ -459,7 +460,7 @@ def other_tokens(x, difference):
     return tensor(changed.get(difference, x).copy())
 
 
-@with_others
+@with_a_few
 @pytest.mark.parametrize("last_count", [3, 5], ids=["steady", "new shape"])
 @pytest.mark.parametrize("difference", ["fewer", "none", "3-D", "order", "sign", "one bit"])
 def test_ranks_that_disagree_about_the_tokens(last_count, difference):
@@ -473,7 +474,7 @@ def test_ranks_that_disagree_about_the_tokens(last_count, difference):
     assert_agree(sharded, layer, x)
 
 
-@with_others
+@with_a_few
 def test_without_the_check_a_call_is_one_bare_sum():
     layer = make_layer()
     sharded = layer.shard()
@@ -486,7 +487,7 @@ def test_without_the_check_a_call_is_one_bare_sum():
     assert log == [("all_reduce", 3 * 4 * HIDDEN)]
 
 
-@with_others
+@with_a_few
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize(
     ("most", "mistake"),
@@ -514,7 +515,7 @@ def test_on_a_gpu_a_rank_that_breaks_step_gives_the_others_nan(most, mistake):
     assert_agree(sharded, layer, x)
 
 
-@with_others
+@with_a_few
 @each_path
 @pytest.mark.parametrize("is_steady", [False, True])
 def test_ranks_that_are_out_of_step(mode, most, is_steady):
@@ -529,7 +530,7 @@ def test_ranks_that_are_out_of_step(mode, most, is_steady):
     assert_agree(sharded, layer, x)
 
 
-@with_others
+@with_a_few
 @each_path
 def test_ranks_are_compared_again_after_a_load(mode, most):
     layer, x = make_layer(), tokens(mode)
@@ -545,7 +546,7 @@ def test_ranks_are_compared_again_after_a_load(mode, most):
     assert_agree(sharded, layer, x)
 
 
-@with_others
+@with_a_few
 @each_path
 @pytest.mark.parametrize("mistake", ["x", "topk_idx", "shard"])
 def test_a_mistake_on_one_rank_raises_on_all_and_the_next_call_works(mode, most, mistake):

@@ -182,6 +182,7 @@ def test_a_sum_replays_on_new_inputs(backend, mode, placement, tokens, dtype):
             assert_rows_close(output, expected)
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")  # the output for no tokens
 @pytest.mark.parametrize("placement", [None, REPLICAS], ids=["plain", "replicas"])
 @pytest.mark.parametrize(
     ("problem", "counts"),
