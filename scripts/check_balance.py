@@ -33,7 +33,8 @@ def routing_of(model: Granite, text: str) -> list[Any]:
     ids: list[Any] = []
     for layer in model.layers:
         layer.moe.register_forward_pre_hook(lambda moe, x: ids.append(moe.route(*x)[0].numpy()))
-    model.hidden_states(model.tokenizer().encode(text).ids, [[] for _ in model.layers])
+    with paddle.no_grad():
+        model(paddle.to_tensor(model.tokenizer().encode(text).ids), paddle.zeros(model.cache_shape))
     return ids
 
 
