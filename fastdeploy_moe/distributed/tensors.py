@@ -22,6 +22,7 @@ class Tensors:
     def __init__(self, framework: Any, upload: Callable[[Array], Tensor]) -> None:
         self.framework, self.upload = framework, upload
         self._cast = getattr(framework, "cast", framework.Tensor.to)
+        self._is_early_paddle = framework.__name__ == "paddle" and int(framework.version.minor) < 3
         self.constant = functools.cache(self._constant)
         self.blank = functools.cache(self._blank)
         self.multipliers = functools.cache(self._multipliers)
@@ -46,7 +47,8 @@ class Tensors:
         int32, int64 = self.framework.int32, self.framework.int64
         bits = as_rows(x.detach()).contiguous().view(self.framework.int16)
         mixed = self.cast(bits, int32) * self.multipliers(bits.shape[1])
-        return self.cast(mixed.sum(1, dtype=int32), int64).cumsum(0).sum()
+        sums = mixed.sum(1, dtype="int32" if self._is_early_paddle else int32)
+        return self.cast(sums, int64).cumsum(0).sum()
 
     def join_columns(self, fields: Sequence[Tensor]) -> Tensor:
         """The bytes of matrices of any dtypes, side by side."""
@@ -55,10 +57,18 @@ class Tensors:
 
     def columns(self, rows: Tensor, start: int, stop: int, dtype: Any) -> Tensor:
         """One of the matrices that `join_columns` was given."""
-        field = rows[:, start:stop].contiguous()
-        if rows.shape[0] == 1:  # which is contiguous already, with a stride that may not suit dtype
-            return field.flatten().view(dtype).reshape([1, -1])
-        return field.view(dtype)
+        return self._from_bytes(rows[:, start:stop].contiguous(), dtype)
+
+    def _from_bytes(self, rows: Tensor, dtype: Any) -> Tensor:
+        if self._is_early_paddle:
+            # In Paddle 3.0 a view with wider elements ends the process. A narrower one works.
+            width = rows.shape[1] // self.framework.empty([1], dtype).element_size()
+            values = self.framework.empty([rows.shape[0], width], dtype)
+            values.view(rows.dtype)[:] = rows
+            return values
+        if rows.shape[0] == 1:  # which counts as contiguous with a stride that may not suit dtype
+            return rows.flatten().view(dtype).reshape([1, -1])
+        return rows.view(dtype)
 
 
 def count_tokens(x: Tensor) -> int:
