@@ -29,9 +29,9 @@ _LEAST_MX_SCALE = np.float32(2**-125)  # so that its half is a normal number
 # clip. Each trial adds to the time.
 _INT4_STEPS: dict[int | None, tuple[float, ...]] = {
     32: (8, 7.4, 8.6),
-    64: (8, 8.6, 9.3),
-    128: (8, 8.9, 9.8),
-    None: (8, 9, 10, 11, 12),
+    64: (8, 7.5, 8.7),
+    128: (8, 8.5, 9.1),
+    None: (8, 9, 10),
 }
 _NVFP4_PEAKS = (6, 4, 6.5)
 
@@ -85,19 +85,25 @@ def _least_squares(
     """Rounds with each trial's scales and zero points, refits the scales, and keeps the best."""
     unit = _divisor(trials[0][0])
     groups /= unit[:, None]  # so that no square overflows
-    integers = np.empty_like(groups)
+    # Large weights count for more. That raises the plain error, but lowers a model's perplexity.
+    importance = groups * groups
+    importance += importance.mean(axis=1, keepdims=True)
+    integers, weighted = np.empty_like(groups), np.empty_like(groups)
 
     def round_by(scale: Array, zero_point: Any) -> None:
         np.multiply(groups, (1 / _divisor(scale / unit))[:, None], out=integers)
         np.rint(integers, out=integers)
-        shift = zero_point[:, None] if np.ndim(zero_point) else zero_point
-        np.clip(integers, -8 - shift, 7 - shift, out=integers)
+        if np.ndim(zero_point):  # np.clip is slow with arrays for bounds
+            np.minimum(integers, 7 - zero_point[:, None], out=integers)
+            np.maximum(integers, -8 - zero_point[:, None], out=integers)
+        else:
+            np.clip(integers, -8, 7, out=integers)
 
     best_gain, best_scale, best_zero_point = np.zeros_like(unit), np.zeros_like(unit), 0
     for scale, zero_point in trials:
         round_by(scale, zero_point)
-        product = _dot(groups, integers)
-        fitted = product / _divisor(_dot(integers, integers))
+        product = _dot(np.multiply(integers, importance, out=weighted), groups)
+        fitted = product / _divisor(_dot(weighted, integers))
         gain = fitted * product  # by how much the squared error is below the values' own
         is_better = gain > best_gain
         best_gain, best_scale = np.maximum(gain, best_gain), np.where(is_better, fitted, best_scale)

@@ -15,13 +15,13 @@ from fastdeploy_moe.rounding import to_e4m3
 each_quantized = pytest.mark.parametrize("record", [f for f in FORMATS if f.rounding], ids=str)
 # On matrix_of(), a little above what each fit reaches.
 FITTED_ERRORS = {
-    weight_format("weight_only_int4", 32): 0.094,
-    weight_format("weight_only_int4", 64): 0.106,
-    weight_format("weight_only_int4", 128): 0.116,
-    weight_format("weight_only_int4", 32, True): 0.087,
-    weight_format("weight_only_int4", 64, True): 0.101,
-    weight_format("weight_only_int4", 128, True): 0.113,
-    weight_format("weight_only_int4", -1, True): 0.125,
+    weight_format("weight_only_int4", 32): 0.096,
+    weight_format("weight_only_int4", 64): 0.109,
+    weight_format("weight_only_int4", 128): 0.12,
+    weight_format("weight_only_int4", 32, True): 0.088,
+    weight_format("weight_only_int4", 64, True): 0.103,
+    weight_format("weight_only_int4", 128, True): 0.115,
+    weight_format("weight_only_int4", -1, True): 0.134,
     weight_format("mxfp4"): 0.12,
     weight_format("nvfp4"): 0.087,
 }
