@@ -31,7 +31,7 @@ _INT4_STEPS: dict[int | None, tuple[float, ...]] = {
     32: (8, 7.4, 8.6),
     64: (8, 7.5, 8.7),
     128: (8, 8.5, 9.1),
-    None: (8, 9, 10),
+    None: (8, 9, 10, 11, 12),
 }
 _NVFP4_PEAKS = (6, 4, 6.5)
 
@@ -62,7 +62,8 @@ def fit_int4(values: Array, dtype: np.dtype[Any], group_size: int) -> tuple[Arra
     low, high = groups.min(axis=1), groups.max(axis=1)
     peak = np.where(high > -low, -high, -low)
     trials = [(peak / steps, 0) for steps in _INT4_STEPS[group_size]]
-    return _least_squares(groups, trials, dtype)[:2]
+    # This raises the plain error, but lowers a model's perplexity. With zero points it does not.
+    return _least_squares(groups, trials, dtype, favours_large=True)[:2]
 
 
 def fit_int4_with_zero_points(
@@ -80,15 +81,18 @@ def fit_int4_with_zero_points(
 
 
 def _least_squares(
-    groups: Array, trials: Sequence[tuple[Array, Any]], dtype: np.dtype[Any]
+    groups: Array,
+    trials: Sequence[tuple[Array, Any]],
+    dtype: np.dtype[Any],
+    favours_large: bool = False,
 ) -> tuple[Array, Array, Array]:
     """Rounds with each trial's scales and zero points, refits the scales, and keeps the best."""
     unit = _divisor(trials[0][0])
     groups /= unit[:, None]  # so that no square overflows
-    # Large weights count for more. That raises the plain error, but lowers a model's perplexity.
-    importance = groups * groups
-    importance += importance.mean(axis=1, keepdims=True)
-    integers, weighted = np.empty_like(groups), np.empty_like(groups)
+    integers, weighted, importance = np.empty_like(groups), np.empty_like(groups), None
+    if favours_large:
+        importance = groups * groups
+        importance += importance.mean(axis=1, keepdims=True)
 
     def round_by(scale: Array, zero_point: Any) -> None:
         np.multiply(groups, (1 / _divisor(scale / unit))[:, None], out=integers)
@@ -102,7 +106,10 @@ def _least_squares(
     best_gain, best_scale, best_zero_point = np.zeros_like(unit), np.zeros_like(unit), 0
     for scale, zero_point in trials:
         round_by(scale, zero_point)
-        product = _dot(np.multiply(integers, importance, out=weighted), groups)
+        weighted = (
+            integers if importance is None else np.multiply(integers, importance, out=weighted)
+        )
+        product = _dot(weighted, groups)
         fitted = product / _divisor(_dot(weighted, integers))
         gain = fitted * product  # by how much the squared error is below the values' own
         is_better = gain > best_gain

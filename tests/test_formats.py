@@ -21,7 +21,7 @@ FITTED_ERRORS = {
     weight_format("weight_only_int4", 32, True): 0.088,
     weight_format("weight_only_int4", 64, True): 0.103,
     weight_format("weight_only_int4", 128, True): 0.115,
-    weight_format("weight_only_int4", -1, True): 0.134,
+    weight_format("weight_only_int4", -1, True): 0.125,
     weight_format("mxfp4"): 0.12,
     weight_format("nvfp4"): 0.087,
 }

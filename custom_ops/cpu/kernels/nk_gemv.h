@@ -29,8 +29,7 @@ class NkGemv {
     Operand operands[kWordDepth / Math::kDepth];
   };
   struct IntegerStep : FloatStep {
-    Floats scales;
-    Ints offsets;
+    Int16Math::Group low, high;  // for the two halves of the step
   };
 
  public:
@@ -55,12 +54,8 @@ class NkGemv {
           step->operands[i / Math::kDepth] = Operand(lanes);
         }
         if constexpr (kIsInteger<Math>) {
-          const auto &low = inputs.group_at(k), &high = inputs.group_at(k + kInputsPerRecord);
-          const Ints starts = lane_starts();
-          step->scales = starts < kInputsPerRecord ? splat(low.scale) : splat(high.scale);
-          step->offsets = starts == 0                  ? low.offset
-                          : starts == kInputsPerRecord ? high.offset
-                                                       : Ints{};
+          step->low = inputs.group_at(k);
+          step->high = inputs.group_at(k + kInputsPerRecord);
         }
       }
     }
@@ -95,6 +90,7 @@ class NkGemv {
           __builtin_prefetch(ahead);
           Words words{};
           __builtin_memcpy(&words, weights[v] + offset_of<Decoder>(0, k, 0), bytes);
+          asm("" : "+" MOE_VECTOR_REGISTER(words));  // or GCC loads it again for each field
           MOE_UNROLL
           for (int part = 0; part < kParts; ++part) {
             Floats scale{};
@@ -134,23 +130,16 @@ class NkGemv {
     return starts;
   }
 
-  // For the lanes of a vector of columns, in the step whose first lane is at input k.
+  // For the lanes of a vector of columns, in the step whose first lane is at input k. Here and
+  // below, broadcasts stream about twice as fast as loads of whole vectors do.
   MOE_INLINE static Floats scales_of(const Panel& panel, int k, int column) {
+    const auto at = [&](int input) MOE_INLINE_LAMBDA {
+      const float* scales = panel.scales_at(input) + column;
+      return kLaneNumbers<Ints> < kStepWords ? splat(scales[0]) : splat(scales[kVectorColumns - 1]);
+    };
     constexpr int kHalf = kInterleavedRun / 2;
-    const float* low = panel.scales_at(k);
-    if constexpr (kLeastGroupSize<Decoder> >= kStepDepth) {
-      return kLaneNumbers<Ints> < kStepWords ? splat(low[column])
-                                             : splat(low[column + kVectorColumns - 1]);
-    } else if constexpr (kStepDepth == kHalf) {
-      return splat(low[column]);
-    } else if constexpr (kVectorColumns == 1) {
-      return lane_starts() < kHalf ? splat(low[column]) : splat(panel.scales_at(k + kHalf)[column]);
-    } else {
-      const Ints lanes = kLaneNumbers<Ints> / kStepWords + lane_starts() / kHalf * kLanes;
-      const int first = column & -kLanes;
-      return __builtin_shuffle(load(low + first), load(panel.scales_at(k + kHalf) + first),
-                               lanes + (column - first));
-    }
+    if constexpr (kLeastGroupSize<Decoder> >= kStepDepth || kStepDepth == kHalf) return at(k);
+    return lane_starts() < kHalf ? at(k) : at(k + kHalf);
   }
 
   // Each step sums from zero, so that none waits for the multiplications of the one before.
@@ -158,8 +147,15 @@ class NkGemv {
                                   Floats& total) {
     typename Math::Accumulator sum{};
     if constexpr (kIsInteger<Math>) {
-      if constexpr (Decoder::kZeroPoint != 0) sum = inputs.offsets;
-      scale *= inputs.scales;
+      const Ints starts = lane_starts();
+      if constexpr (Decoder::kZeroPoint != 0) sum = starts == 0 ? Ints{} + inputs.low.offset : 0;
+      // Only int4's smallest groups give the halves different records.
+      if constexpr (Decoder::kZeroPoint != 0 && kLeastGroupSize<Decoder> < kStepDepth) {
+        sum = starts == kInputsPerRecord ? Ints{} + inputs.high.offset : sum;
+        scale *= starts < kInputsPerRecord ? splat(inputs.low.scale) : splat(inputs.high.scale);
+      } else {
+        scale *= inputs.low.scale;
+      }
     }
     MOE_UNROLL
     for (int i = part * kPartDepth; i < (part + 1) * kPartDepth; i += Math::kDepth) {
