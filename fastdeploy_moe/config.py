@@ -135,7 +135,7 @@ class LayerConfig:
     def parameter_specs(
         self, formats: LayerFormats, experts: int | None = None
     ) -> dict[str, TensorSpec]:
-        specs = {}
+        specs: dict[str, TensorSpec] = {}
         for name, shape in self.parameter_shapes(experts).items():
             if name in MATRICES:
                 specs |= formats.of(name).specs(name, *shape)

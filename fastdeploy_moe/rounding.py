@@ -56,9 +56,9 @@ def round_to_integers(
     return _stored(unsigned, bits), scale if group_size else scale[0]
 
 
-def fit_int4(values: Array, dtype: np.dtype[Any], group_size: int) -> tuple[Array, Array]:
+def fit_int4(values: Array, dtype: np.dtype[Any], group_size: int | None) -> tuple[Array, Array]:
     """A group's value of largest size goes to about -8, so its scale may be negative."""
-    groups = values.reshape(-1, group_size, values.shape[1])
+    groups = values.reshape(-1, group_size or len(values), values.shape[1])
     low, high = groups.min(axis=1), groups.max(axis=1)
     peak = np.where(high > -low, -high, -low)
     trials = [(peak / steps, 0) for steps in _INT4_STEPS[group_size]]
@@ -103,7 +103,8 @@ def _least_squares(
         else:
             np.clip(integers, -8, 7, out=integers)
 
-    best_gain, best_scale, best_zero_point = np.zeros_like(unit), np.zeros_like(unit), 0
+    best_gain, best_scale = np.zeros_like(unit), np.zeros_like(unit)
+    best_zero_point: Any = 0
     for scale, zero_point in trials:
         round_by(scale, zero_point)
         weighted = (

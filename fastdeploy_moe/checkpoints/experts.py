@@ -223,7 +223,7 @@ class StoredExperts:
         lacks_ones = WHOLE in steps and tensor.squeeze().shape == tuple(
             n for n in expected if n > 1
         )
-        is_dbrx_stack = bool(stack) and tensor.shape == (stack[0] * rows, columns)
+        is_dbrx_stack = [tensor.shape] == [(count * rows, columns) for count in stack]
         if not lacks_ones and not is_dbrx_stack:
             expect_shape(full_name, tensor, expected)
         tensor = np.asarray(tensor).reshape(-1, rows, columns)[expert if stack else 0]

@@ -101,7 +101,9 @@ def _matrices(
     tensors = {VALUES: _codes(rng, *specs[VALUES], positive)}
     size /= _typical_code(weight_format.quant_method)
     if GLOBAL_SCALE in specs:
-        tensors[GLOBAL_SCALE] = _scales(rng, *specs[GLOBAL_SCALE], size / _FP8_DEVIATION)
+        tensors[GLOBAL_SCALE] = _scales(
+            rng, specs[GLOBAL_SCALE].shape, "float32", size / _FP8_DEVIATION
+        )
         size = _FP8_DEVIATION
     if ZERO_POINT in specs:  # GPTQ's reach one further than the codes do
         shape = specs[ZERO_POINT].shape
