@@ -11,6 +11,7 @@ import importlib.machinery
 import json
 import os
 import platform
+import re
 import runpy
 import shlex
 import shutil
@@ -18,7 +19,7 @@ import site
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,13 +59,12 @@ NVCC_FLAGS = [
     *COMMON_FLAGS,
     "--expt-relaxed-constexpr",
     "-Xcompiler=-fPIC,-fvisibility=hidden,-Werror=switch",
+    "-Xptxas=-warn-spills",
 ]
-HOPPER_TARGETS = ["-gencode=arch=compute_90a,code=sm_90a"]
-# The PTX lets the driver compile for GPUs newer than Hopper.
-PORTABLE_TARGETS = [
-    "-gencode=arch=compute_80,code=sm_80",
-    "-gencode=arch=compute_90,code=[sm_90,compute_90]",
-]
+# For ffn/sm90, and for the rest. By PTX version, the GPUs that get machine code if nvcc knows them.
+HOPPER_TARGETS = {"90a": ["90a"]}
+PORTABLE_TARGETS = {"80": ["80", "89"], "90": ["90", "100", "120"]}
+NEWEST_PTX = "90"  # which the driver compiles for any later GPU
 
 
 @dataclass(frozen=True)
@@ -170,32 +170,73 @@ def command_line(words: Sequence[str | Path]) -> str:
     return str(ninja_syntax.escape(shlex.join(map(str, words))))
 
 
-def compile_commands(binding: Binding, cuda: bool) -> dict[Path, list[str]]:
+@dataclass(frozen=True)
+class Compilation:
+    source: Path
+    command: list[str]
+    variant: str = ""  # tells apart the objects of one source
+
+
+def gencode_flags(targets: dict[str, list[str]], wanted: Collection[str]) -> list[str]:
+    flags = []
+    for ptx, gpus in targets.items():
+        codes = [f"sm_{gpu}" for gpu in gpus if gpu in wanted or targets is HOPPER_TARGETS]
+        if codes := codes + [f"compute_{ptx}"] * (ptx == NEWEST_PTX):
+            flags.append(f"-gencode=arch=compute_{ptx},code=[{','.join(codes)}]")
+    return flags
+
+
+def cuda_compilations() -> list[Compilation]:
+    """FASTDEPLOY_MOE_CUDA_ARCHS, such as "80 90", builds for fewer GPUs and so sooner."""
+    compiler = cuda_home() / "bin/nvcc"
+    known = subprocess.check_output([compiler, "--list-gpu-code"], text=True)
+    wanted = re.findall(r"\d+", os.environ.get("FASTDEPLOY_MOE_CUDA_ARCHS") or known)
+    cutlass = package_folder("cutlass_library") / "source/include"
+    nvcc = [str(compiler), *NVCC_FLAGS, f"-isystem={cutlass}"]
+    switch = (SOURCES / "cuda/ffn/formats/decoders.cuh").read_text()
+    decoders = re.findall(r"body\((\w+)<T>", switch)
+
+    instances, others = [], []
+    for source in sorted(SOURCES.glob("cuda/**/*.cu"), reverse=True):
+        hopper_only = source.is_relative_to(SOURCES / "cuda/ffn/sm90")
+        command = nvcc + gencode_flags(HOPPER_TARGETS if hopper_only else PORTABLE_TARGETS, wanted)
+        if source.name == "instances.cu":
+            instances += [
+                Compilation(source, [*command, f"-DMOE_DECODER={name}"], f".{name}")
+                for name in decoders
+            ]
+        else:
+            others.append(Compilation(source, command))
+    return instances + others  # the longest first
+
+
+def compilations(binding: Binding, cuda: bool) -> list[Compilation]:
     cxx = [*CXX, *CXX_FLAGS]
-    commands = {}
-    if cuda:  # first, since these take longest
-        cutlass = package_folder("cutlass_library") / "source/include"
-        nvcc = [str(cuda_home() / "bin/nvcc"), *NVCC_FLAGS, f"-isystem={cutlass}"]
-        for source in sorted(SOURCES.glob("cuda/**/*.cu")):
-            hopper_only = source.is_relative_to(SOURCES / "cuda/hopper")
-            commands[source] = nvcc + (HOPPER_TARGETS if hopper_only else PORTABLE_TARGETS)
-    for name, flags in ISA_FLAGS[platform.machine()].items():
-        commands[SOURCES / f"cpu/isa/{name}.cc"] = cxx + flags
-    for source in sorted([*SOURCES.glob("core/*.cc"), *SOURCES.glob("cpu/*.cc")]):
-        commands[source] = cxx
-    for source in sorted(SOURCES.glob(f"{binding.folder}/*.cc")):
-        commands[source] = cxx + binding.compile_flags + (["-DMOE_WITH_CUDA"] if cuda else [])
-    return commands
+    binding_command = cxx + binding.compile_flags + (["-DMOE_WITH_CUDA"] if cuda else [])
+    return [
+        *(
+            Compilation(SOURCES / f"cpu/isa/{name}.cc", cxx + flags)
+            for name, flags in ISA_FLAGS[platform.machine()].items()
+        ),
+        *(cuda_compilations() if cuda else []),
+        *folder_compilations(binding.folder, binding_command),
+        *folder_compilations("core", cxx),
+        *folder_compilations("cpu", cxx),
+    ]
+
+
+def folder_compilations(folder: str, command: list[str]) -> list[Compilation]:
+    return [Compilation(source, command) for source in sorted(SOURCES.glob(f"{folder}/*.cc"))]
 
 
 def write_library(
-    ninja: ninja_syntax.Writer, name: str, commands: dict[Path, list[str]], link_flags: list[str]
+    ninja: ninja_syntax.Writer, name: str, steps: list[Compilation], link_flags: list[str]
 ) -> None:
     objects = []
-    for source, command in commands.items():
-        objects.append(f"{source.relative_to(SOURCES)}.o")
-        variables = {"compiler": command_line(command)}
-        ninja.build(objects[-1], "compile", str(source), variables=variables)
+    for step in steps:
+        objects.append(f"{step.source.relative_to(SOURCES)}{step.variant}.o")
+        variables = {"compiler": command_line(step.command)}
+        ninja.build(objects[-1], "compile", str(step.source), variables=variables)
     ninja.build(name, "link", objects, variables={"libraries": command_line(link_flags)})
 
 
@@ -205,7 +246,8 @@ def build(binding: Binding, cuda: bool, destination: Path, build_folder: Path) -
     libraries = list(binding.link_flags)
     if cuda:
         # A private, static runtime cannot clash with the version that the framework loaded.
-        libraries += [f"-L{cuda_home() / 'lib64'}", "-lcudart_static", "-ldl", "-lrt"]
+        libraries += [f"-L{cuda_home() / folder}" for folder in ("lib64", "lib")]
+        libraries += ["-lcudart_static", "-ldl", "-lrt"]
 
     build_folder.mkdir(parents=True, exist_ok=True)
     with open(build_folder / "build.ninja", "w") as file:
@@ -213,12 +255,12 @@ def build(binding: Binding, cuda: bool, destination: Path, build_folder: Path) -
         compile_rule = "$compiler -MD -MF $out.d -c $in -o $out"
         ninja.rule("compile", compile_rule, "Compiling $out", depfile="$out.d", deps="gcc")
         ninja.rule("link", f"{command_line(link)} $in $libraries -o $out", "Linking $out")
-        write_library(ninja, binding.library, compile_commands(binding, cuda), libraries)
+        write_library(ninja, binding.library, compilations(binding, cuda), libraries)
         names = [binding.library]
         if companion := binding.companion:
             command = [*CXX, *CXX_FLAGS, *companion.compile_flags]
-            commands = dict.fromkeys(sorted(SOURCES.glob(f"{companion.folder}/*.cc")), command)
-            write_library(ninja, companion.library, commands, companion.link_flags)
+            steps = folder_compilations(companion.folder, command)
+            write_library(ninja, companion.library, steps, companion.link_flags)
             names.append(companion.library)
     jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
     subprocess.run([Path(BIN_DIR, "ninja"), "-C", build_folder, "-j", jobs], check=True)

@@ -74,7 +74,12 @@ struct LastOp {
   Device::Kind device = Device::kCpu;
   int64_t time = 0;
 
-  std::string choice() const { return device == Device::kCpu ? cpu::last_choice() : ""; }
+  std::string choice() const {
+#ifdef MOE_WITH_CUDA
+    if (device == Device::kCuda) return cuda::last_choice();
+#endif
+    return cpu::last_choice();
+  }
 };
 inline thread_local LastOp last_op;
 

@@ -50,6 +50,9 @@ MOE_INLINE float clean_score(float score) {
   return score != score ? -INFINITY : score > FLT_MAX ? FLT_MAX : score + 0.0f;
 }
 
+// Below this, sqrt(softplus(x)) is exp(x / 2), which underflows much later.
+inline constexpr float kSoftplusIsExpBelow = -20.0f;
+
 // log(1 + t) for t from 0 to 1, as 2 atanh(t / (2 + t)). V is a float or a vector.
 template <class V>
 MOE_INLINE V log_of_one_plus(V t) {

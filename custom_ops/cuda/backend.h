@@ -1,6 +1,8 @@
 // The CUDA back end. Calls only enqueue work; this header needs no CUDA toolkit.
 #pragma once
 
+#include <string>
+
 #include "core/tasks.h"
 
 struct CUstream_st;
@@ -12,16 +14,14 @@ struct Queue {
   CUstream_st* stream;
 };
 
-void run(const RouterTask& task, Workspace& workspace, Queue queue);
-void run(const RouteTask& task, Workspace& workspace, Queue queue);
-void run(const DispatchTask& task, Workspace& workspace, Queue queue);
-void run(const FfnTask& task, Workspace& workspace, Queue queue);
-void run(const ReduceTask& task, Workspace& workspace, Queue queue);
-void run(const ExpertsTask& task, Workspace& workspace, Queue queue);
-void run(const BlockTask& task, Workspace& workspace, Queue queue);
-void run(const AlignTask& task, Workspace& workspace, Queue queue);
+// For each task of core/tasks.h.
+template <class Task>
+void run(const Task& task, Workspace& workspace, Queue queue);
 
 // The matrix kernels that the next call on `device` will use: "hopper" or "portable".
 const char* path_name(int device);
+
+// Which matrix kernels this thread's last op chose, and why. Empty if it needed none.
+std::string last_choice();
 
 }  // namespace moe::cuda

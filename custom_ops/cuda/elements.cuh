@@ -58,6 +58,32 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
   }
 }
 
+// In as few loads as its size and alignment allow.
+template <class T, int kCount>
+__device__ __forceinline__ Vector<T, kCount> load_vector(const T* from) {
+  constexpr int kWords = kCount * sizeof(T) / 4;
+  using Word =
+      std::conditional_t<kWords == 1, uint32_t, std::conditional_t<kWords == 2, uint2, uint4>>;
+  Vector<Word, kCount * sizeof(T) / sizeof(Word)> words;
+#pragma unroll
+  for (int i = 0; i < words.kSize; ++i) words.at[i] = reinterpret_cast<const Word*>(from)[i];
+  return bit_cast<Vector<T, kCount>>(words);
+}
+
+// Zeros stand in for all but the first `count` values. If kAligned, that is all of them or none.
+template <class T, int kCount, bool kAligned>
+__device__ __forceinline__ Vector<T, kCount> load_values(const T* from, int count) {
+  if constexpr (kAligned) {
+    return count > 0 ? load_vector<T, kCount>(from) : Vector<T, kCount>{};
+  } else {
+    Vector<T, kCount> values = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      if (i < count) values.at[i] = from[i];
+    return values;
+  }
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -76,6 +102,15 @@ __device__ __forceinline__ void copy_vector_async_if(bool wanted, uint32_t share
 __device__ __forceinline__ void copy_vector_async(void* shared, const void* global,
                                                   bool exists = true) {
   copy_vector_async_if(true, shared_address(shared), global, exists);
+}
+
+// The same, but slowly and at once if `global` is not aligned.
+__device__ __forceinline__ void copy_vector_from_anywhere(char* shared, const void* global,
+                                                          bool exists) {
+  if (is_vector_aligned(global, 0)) return copy_vector_async(shared, global, exists);
+#pragma unroll 1
+  for (int i = 0; i < kVectorBytes; ++i)
+    shared[i] = exists ? static_cast<const char*>(global)[i] : 0;
 }
 
 // A thread for each vector of each token's row. Short rows share a block.

@@ -1,10 +1,9 @@
-// The device and stream of one call, and how kernels are launched on them.
+// The device, stream and scratch memory of one op, and how kernels are launched on them.
 #pragma once
 
 #include <cuda_runtime.h>
 
 #include <stdexcept>
-#include <string>
 
 #include "cuda/backend.h"
 
@@ -24,10 +23,7 @@ inline void check_row_length(const char* name, int64_t length) {
   require(length <= 1 << 28, name, " must be at most 2^28 on a GPU, but is ", length);
 }
 
-template <class T>
-T* allocate(Workspace& workspace, int64_t count) {
-  return static_cast<T*>(workspace.allocate(count * sizeof(T)));
-}
+int attribute_of(int device, cudaDeviceAttr attribute);
 
 struct Grid {
   int64_t blocks;
@@ -38,64 +34,32 @@ struct Grid {
 
 class Gpu {
  public:
-  explicit Gpu(Queue queue) : queue_(queue) {
-    check(cudaGetDevice(&callers_device_));
-    if (callers_device_ != queue.device) check(cudaSetDevice(queue.device));
-    generation_ = attribute(cudaDevAttrComputeCapabilityMajor);
-    require<std::runtime_error>(generation_ >= 8, "fastdeploy_moe needs a GPU of compute ",
-                                "capability 8.0 or later, but gpu:", queue.device, " is older");
-  }
-  ~Gpu() {
-    if (callers_device_ != queue_.device) cudaSetDevice(callers_device_);
-  }
+  Gpu(Queue queue, Workspace& workspace);
+  ~Gpu();
   Gpu(const Gpu&) = delete;
 
-  bool is_hopper() const { return generation_ == 9; }
-  int multiprocessors() const { return attribute(cudaDevAttrMultiProcessorCount); }
-  cudaStream_t stream() const { return queue_.stream; }
+  int generation() const { return generation_; }  // the major compute capability
+  int multiprocessors() const { return multiprocessors_; }
+
+  template <class T>
+  T* allocate(int64_t count) const {
+    return static_cast<T*>(workspace_.allocate(count * sizeof(T)));
+  }
 
   // A kernel may start while the one before it still runs, so each must call await_inputs().
-  template <class... Parameters, class... Arguments>
-  void launch(void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) const {
-    if (grid.blocks == 0) return;
-    require(grid.blocks <= INT32_MAX, "the input needs more than 2^31 thread blocks");
-    if (grid.shared_bytes > kSharedBytesWithoutAsking) allow_all_shared_memory(kernel);
-
-    cudaLaunchAttribute attributes[2] = {};
-    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
-    attributes[1].id = cudaLaunchAttributeClusterDimension;
-    attributes[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
-    const unsigned used = generation_ < 9 ? 0 : grid.cluster > 1 ? 2 : 1;
-    const cudaLaunchConfig_t config = {dim3(grid.blocks), grid.threads, grid.shared_bytes,
-                                       queue_.stream,     attributes,   used};
-    check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  template <class... Parameters>
+  void launch(void (*kernel)(Parameters...), Grid grid,
+              const std::common_type_t<Parameters>&... arguments) const {
+    const void* addresses[] = {&arguments...};
+    launch_erased(reinterpret_cast<const void*>(kernel), grid, addresses);
   }
 
  private:
-  // 48 KiB, less room for a kernel's static arrays.
-  static constexpr size_t kSharedBytesWithoutAsking = 32 << 10;
-
-  int attribute(cudaDeviceAttr which) const {
-    int value;
-    check(cudaDeviceGetAttribute(&value, which, queue_.device));
-    return value;
-  }
-
-  // Always the most there is: a limit set for one launch would race with other threads' launches.
-  template <class Kernel>
-  void allow_all_shared_memory(Kernel kernel) const {
-    cudaFuncAttributes kernel_attributes;
-    check(cudaFuncGetAttributes(&kernel_attributes, kernel));
-    const int most =
-        attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - int(kernel_attributes.sharedSizeBytes);
-    if (kernel_attributes.maxDynamicSharedSizeBytes == most) return;
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
-  }
+  void launch_erased(const void* kernel, Grid grid, const void** arguments) const;
 
   Queue queue_;
-  int callers_device_;
-  int generation_;
+  Workspace& workspace_;
+  int generation_, multiprocessors_, callers_device_;
 };
 
 // Returns once every earlier kernel of the stream has finished and its writes can be seen.
@@ -113,12 +77,35 @@ __device__ __forceinline__ void admit_next_kernel() {
 #endif
 }
 
-// Safe even before await_inputs(), and takes the misses in the L2 and the TLB off the critical
-// path.
+// Takes the misses in the L2 and the TLB off the critical path. It reads no value, so it may come
+// before the inputs are ready.
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Bytes that a later kernel will want, to be pulled into the L2 while memory would be idle.
+struct PrefetchRange {
+  const void* data = nullptr;
+  int64_t bytes = 0;
+
+  __device__ __forceinline__ void fetch(unsigned part, unsigned parts) const {
+#if __CUDA_ARCH__ >= 900
+    constexpr unsigned kLine = 128;
+    const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+    const unsigned each = round_up(ceil_div(unsigned(bytes), parts), kLine);
+    const uintptr_t first = round_up(start, 16) + part * each,
+                    end = min(first + each, (start + bytes) / 16 * 16);
+    if (first < end)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first),
+                   "r"(unsigned(end - first)));
+#endif
+  }
+};
+
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
+
+// The shuffle tells the compiler that all lanes agree. What depends on the result can then live in
+// uniform registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 }  // namespace moe::cuda

@@ -16,15 +16,18 @@ SHAPES = {
 # gpt-oss-120b, padded as other libraries need it.
 NAMED_SHAPES = SHAPES | {"wide": (2944, 2944, 128, 4)}
 SHARED_WIDTHS = {"ernie_21b": 3072, "dsv3_tp8": 256}
-# By the name of their column: quant_method and group_size.
-FORMATS = {
-    "int8": ("weight_only_int8", -1),
-    "int8-g128": ("weight_only_int8", 128),
-    "int8-g64": ("weight_only_int8", 64),
-    "int4": ("weight_only_int4", -1),
-    "int4-g128": ("weight_only_int4", 128),
-    "int4-g64": ("weight_only_int4", 64),
-    "fp8": ("block_wise_fp8", -1),
+_INT4, _INT8 = {"quant_method": "weight_only_int4"}, {"quant_method": "weight_only_int8"}
+# By the name of their column, the problem's fields.
+FORMATS: dict[str, dict[str, Any]] = {
+    "int8": _INT8,
+    **{f"int8-g{size}": _INT8 | {"group_size": size} for size in (128, 64)},
+    "int4": _INT4,
+    **{f"int4-g{size}": _INT4 | {"group_size": size} for size in (128, 64, 32)},
+    "int4-zero-points": _INT4 | {"group_size": 32, "zero_points": True},
+    "mxfp4": {"quant_method": "mxfp4"},
+    "nvfp4": {"quant_method": "nvfp4"},
+    "fp8": {"quant_method": "block_wise_fp8"},
+    "fp8-channel": {"quant_method": "weight_only_fp8"},
 }
 
 
@@ -35,5 +38,8 @@ def parse_shape(text: str, **fields: Any) -> Problem:
 
 
 def quantized(problem: Problem, name: str) -> Problem:
-    quant_method, group_size = FORMATS[name]
-    return problem.but(quant_method=quant_method, group_size=group_size, layout="kn")
+    """A width that the groups do not divide gets the next smaller ones."""
+    problem = problem.but(layout="kn", **FORMATS[name])
+    return (
+        problem.but(group_size=64) if problem.group_size == 128 and problem.width % 128 else problem
+    )

@@ -93,6 +93,36 @@ def test_48_layers_replay_from_one_graph(matrix_backend, problem):
         assert_same_bits(matrix_backend.arrays(outputs), expected)
 
 
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("quant_method", ["none", "weight_only_int4"])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_48_blocks_replay_from_one_graph(matrix_backend, tokens, quant_method, batch_invariant):
+    problem = Problem(tokens, 512, 128, 16, 4, quant_method=quant_method, shared_width=192)
+    blocks = [
+        matrix_backend.tensors(problem.but(seed=seed).arguments("moe_block")) for seed in range(3)
+    ]
+    start = blocks[0]["x"]
+
+    def stack(after_each_op=lambda: None):
+        # A block squares the size of its input, so every third starts afresh from a small part.
+        x, outputs = start, []
+        for index in range(48):
+            x = start + x.clamp(-1, 1) / 8 if index % 3 == 0 else x
+            given = {"x": x, "batch_invariant": batch_invariant}
+            x = fastdeploy_moe.moe_block(**blocks[index % 3] | given)
+            outputs.append(x)
+            after_each_op()
+        return (torch.stack(outputs),)
+
+    expected = matrix_backend.arrays(stack(torch.cuda.synchronize))
+    assert np.isfinite(expected[0].astype(np.float32)).all() and expected[0].any(axis=-1).all()
+    graph, outputs = capture(stack)
+    for _ in range(3):
+        outputs[0].zero_()
+        graph.replay()
+        assert_same_bits(matrix_backend.arrays(outputs), expected)
+
+
 def test_two_streams_give_the_bits_of_serial_calls(matrix_backend):
     backend = matrix_backend
     problems = [Problem(tokens, 512, 256, experts=16, top_k=4) for tokens in (1, 8, 3000)]

@@ -152,10 +152,6 @@ class Case:
     def moe_route(self, arguments):
         self.roughen(arguments["gating_output"])
         self.routing_options(arguments, "none")
-        if arguments["scoring"] == "sqrt_softplus":
-            logits = arguments["gating_output"]
-            # In this range float32's softplus underflows, and float64's does not.
-            logits[(logits < -80) & (logits > -1000)] = -80
 
     def routing_options(self, arguments, *other_scorings):
         arguments["scoring"] = self.pick("softmax", "sigmoid", "sqrt_softplus", *other_scorings)

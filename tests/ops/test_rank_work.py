@@ -31,6 +31,8 @@ class LocalLayer:
     batch_invariant = False
 
     def __init__(self, backend, arguments, shard):
+        if backend.on_gpu and arguments["x"].dtype == FP32:
+            pytest.skip("the GPU's experts take no float32")
         parameters = {"gate_weight": arguments["gate_weight"]}
         for prefix, experts in (("", arguments["experts"]), (SHARED, arguments["shared"])):
             for name in ("up_gate_proj_weight", "down_proj_weight"):

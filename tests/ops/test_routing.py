@@ -162,7 +162,7 @@ def test_ties_and_special_values(backend, scoring, experts, n_group, topk_group,
 
 def test_sqrt_softplus_is_close_far_from_zero(backend):
     """log(1 + exp(x)) would give 0 at one end, and overflow at the other."""
-    logits = floats(np.linspace(-80, 120, 401)[:, None])
+    logits = floats(np.linspace(-160, 120, 561)[:, None])
     arguments = {"gating_output": logits, "top_k": 1, "scoring": "sqrt_softplus"}
     _, weights = backend.call("moe_route", arguments)
     np.testing.assert_allclose(weights, np.logaddexp(0, logits.astype(float)) ** 0.5, rtol=2e-5)

@@ -68,9 +68,10 @@ void softmax(const float* logits, int count, float* probabilities) {
 }
 
 Floats sqrt_softplus(Floats x) {
-  Floats values = max(x, Floats{}) + log_of_one_plus(exp_of_negative(x < 0 ? x : -x));
+  const Floats root = exp_of_negative((x < 0 ? x : -x) / 2);
+  Floats values = max(x, Floats{}) + log_of_one_plus(root * root);
   for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_sqrtf(values[lane]);
-  return values;
+  return x < kSoftplusIsExpBelow ? root : values;
 }
 
 class TopK {

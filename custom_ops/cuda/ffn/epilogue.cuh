@@ -1,111 +1,113 @@
-// From a panel's float32 sums to 16-bit outputs. mma.sync and wgmma lay their sums out alike.
+// What every kernel does with its float32 accumulators: a scale, a bias and the activation.
 #pragma once
 
-#include "cuda/ffn/activation.cuh"
-#include "cuda/ffn/formats.cuh"
+#include "cuda/ffn/formats/strip.cuh"
 
 namespace moe::cuda {
 
-// sums[strip][4*g + 2*half + i] is for column fragment_column(half) and row 8*g + 2*(lane%4) + i.
+// mma.sync and wgmma agree: accumulators[strip][4*g + 2*half + i] is for fragment_column(half) and
+// row 8*g + 2*(lane%4) + i.
 template <int kRows>
-using Sums = float[kStrips][kRows / 2];
+using Accumulators = float[kStrips][kRows / 2];
 
-// Called before the main loop, so that the epilogue does not wait for DRAM.
-template <class Format>
-__device__ __forceinline__ void prefetch_scale_and_bias(const Product& product, int expert,
-                                                        int panel) {
-  const Projection& weights = product.weights;
-  const bool scaled = Format::has_column_scales(weights);
-  if (!scaled && !weights.bias) return;
-  const int column = product.strip_column(panel, lane_index() % kStrips) + fragment_column(0);
-  const int inside = min(column, int(weights.outputs) - 1);
-  if constexpr (Format::kScaled) {
-    if (scaled) prefetch(Format::column_scale(weights, expert, inside));
-  }
-  if (weights.bias)
-    prefetch(static_cast<const uint16_t*>(weights.bias) + expert * weights.outputs + inside);
-}
+// A column's value is accumulator * scale + bias.
+template <class Decoder>
+struct ColumnTerms {
+  float scale = Decoder::kAccumulatorScale;
+  float bias = 0.0f;
 
-template <class Format, int kRows>
-__device__ __forceinline__ void scale_and_add_bias(const Product& product, int expert, int panel,
-                                                   Sums<kRows>& sums) {
-  using T = typename Format::Element;
-  const Projection& weights = product.weights;
-  const bool scaled = Format::has_column_scales(weights);
-  if (!scaled && !weights.bias && Format::kSumFactor == 1.0f) return;
-#pragma unroll
-  for (int i = 0; i < 2 * kStrips; ++i) {
-    const int strip = i / 2, half = i % 2;
-    const int column = product.strip_column(panel, strip) + fragment_column(half);
-    const int inside = min(column, int(weights.outputs) - 1);
-    float scale = Format::kSumFactor;
-    if constexpr (Format::kScaled) {
-      if (scaled) scale = *Format::column_scale(weights, expert, inside);
-    }
-    const float bias =
-        weights.bias ? float(static_cast<const T*>(weights.bias)[expert * weights.outputs + inside])
-                     : 0.0f;
-#pragma unroll
-    for (int j = 0; j < kRows / 4; ++j) {
-      float& sum = sums[strip][j / 2 * 4 + 2 * half + j % 2];
-      sum = sum * scale + bias;
-    }
-  }
-}
-
-// A panel's output is one or two boxes, 64 columns wide. For each 8 rows of a box, a warp holds
-// two 8x8 pieces, transposed: a lane has column lane/4 of rows 2*(lane%4) and the next.
-template <Epilogue kEpilogue>
-struct Output {
-  static constexpr int kBoxes = kEpilogue == Epilogue::kLinear ? kStrips : 1;
-
-  static __device__ int box_column(int panel, int box) {
-    return (panel * kBoxes + box) * kStripColumns;
+  ColumnTerms() = default;
+  // Columns past the last get its terms.
+  __device__ __forceinline__ ColumnTerms(const Projection& p, int expert, int column) {
+    column = min(column, int(p.outputs) - 1);
+    if (Decoder::has_column_scales(p)) scale *= float(*Decoder::column_scale(p, expert, column));
+    if (p.bias) bias = *bias_of(p, expert, column);
   }
 
-  // Which eighth of the box's columns this warp's piece covers.
-  static __device__ int vector_of(int piece) {
-    return kEpilogue == Epilogue::kSwigluOai ? 4 * piece + warp_of_panel()
-                                             : 2 * warp_of_panel() + piece;
+  static __device__ __forceinline__ bool are_needed(const Projection& p) {
+    return Decoder::kAccumulatorScale != 1.0f || Decoder::has_column_scales(p) || p.bias;
   }
 
-  template <class T, int kCount>
-  static __device__ __forceinline__ uint32_t piece(const float (&sums)[kStrips][kCount], int box,
-                                                   int row_group, int piece) {
-    float values[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int low = 4 * row_group + i, at = low + 2 * piece;
-      if constexpr (kEpilogue == Epilogue::kLinear) values[i] = sums[box][at];
-      if constexpr (kEpilogue == Epilogue::kSwiglu) values[i] = swiglu(sums[0][at], sums[1][at]);
-      if constexpr (kEpilogue == Epilogue::kSwigluOai) {
-        values[i] = from_interleaved(sums[piece][low], sums[piece][low + 2]);
-      }
-    }
-    return pack<T>(values[0], values[1]);
+  // So that the epilogue does not wait for DRAM.
+  static __device__ __forceinline__ void prefetch(const Projection& p, int expert, int column) {
+    column = min(column, int(p.outputs) - 1);
+    if (Decoder::has_column_scales(p)) cuda::prefetch(Decoder::column_scale(p, expert, column));
+    if (p.bias) cuda::prefetch(bias_of(p, expert, column));
   }
 
  private:
-  // The warp's 16 columns alternate gate and up. Two exchanges bring output c to the lanes of
-  // column c.
-  static __device__ float from_interleaved(float low_half, float high_half) {
-    const int lane = lane_index();
-    const bool holds_up = lane / 4 % 2, wants_high = lane >= 16;
-    const int gate_lane = lane / 4 % 4 * 8 + lane % 4, up_lane = gate_lane + 4;
-    const float a =
-        __shfl_sync(kAllLanes, holds_up ? high_half : low_half, wants_high ? up_lane : gate_lane);
-    const float b =
-        __shfl_sync(kAllLanes, holds_up ? low_half : high_half, wants_high ? gate_lane : up_lane);
-    return wants_high ? swiglu_oai(b, a) : swiglu_oai(a, b);
+  static __device__ const auto* bias_of(const Projection& p, int expert, int column) {
+    return static_cast<const typename Decoder::Element*>(p.bias) + expert * p.outputs + column;
   }
 };
 
-// Calls body(Output<epilogue>{}).
-template <class Body>
-__device__ __forceinline__ void with_output(Epilogue epilogue, Body body) {
-  if (epilogue == Epilogue::kLinear) return body(Output<Epilogue::kLinear>{});
-  if (epilogue == Epilogue::kSwiglu) return body(Output<Epilogue::kSwiglu>{});
-  body(Output<Epilogue::kSwigluOai>{});
+template <class Decoder, int kRows>
+__device__ __forceinline__ void scale_and_add_bias(const Gemm& gemm, int expert, int panel,
+                                                   Accumulators<kRows>& accumulators) {
+  if (!ColumnTerms<Decoder>::are_needed(gemm.weights)) return;
+#pragma unroll
+  for (int i = 0; i < 2 * kStrips; ++i) {
+    const int strip = i / 2, half = i % 2;
+    const ColumnTerms<Decoder> terms(gemm.weights, expert,
+                                     gemm.strip_column(panel, strip) + fragment_column(half));
+#pragma unroll
+    for (int j = 0; j < kRows / 4; ++j) {
+      float& value = accumulators[strip][j / 2 * 4 + 2 * half + j % 2];
+      value = value * terms.scale + terms.bias;
+    }
+  }
 }
+
+struct ActivationMath {
+  // tanh.approx would be quicker, but has no relative accuracy for negative z.
+  static __device__ __forceinline__ float times_sigmoid(float x, float z) {
+    float power, reciprocal;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(z * -float(M_LOG2E)));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0f + power));
+    return x * reciprocal;
+  }
+};
+
+// An ungated formula ignores `up`.
+template <class Formula>
+__device__ __forceinline__ float activate(Formula, const Activation& activation, float gate,
+                                          float up) {
+  if constexpr (kIsGated<Formula>) {
+    return Formula::template apply<ActivationMath>(gate, up, activation.parameters);
+  } else {
+    return Formula::template apply<ActivationMath>(gate, activation.parameters);
+  }
+}
+
+// A gated formula leaves its results in `first`. An ungated one applies to both.
+__device__ __forceinline__ void activate_in_place(const Activation& activation,
+                                                  Vector<float>& first, Vector<float>& second) {
+  with_formula(activation, [&](auto formula) {
+#pragma unroll
+    for (int i = 0; i < first.kSize; ++i) {
+      first.at[i] = activate(formula, activation, first.at[i], second.at[i]);
+      if (!kIsGated<decltype(formula)>)
+        second.at[i] = activate(formula, activation, second.at[i], 0.0f);
+    }
+  });
+}
+
+// Nearly every model's, and so worth code of its own.
+MOE_INLINE bool is_plain_swiglu(const Activation& activation) {
+  static_assert(std::is_same_v<std::tuple_element_t<0, formulas::All>, formulas::Swiglu>);
+  return activation.formula == 0 && activation.layout == GateLayout::kHalves;
+}
+
+// The columns of a panel from which its i-th output is made.
+struct OperandColumns {
+  int gate, up;
+
+  __device__ __forceinline__ OperandColumns(const Gemm& gemm, int i) : gate(i), up(i) {
+    if (!gemm.is_gated()) return;
+    const bool interleaved = gemm.activation.layout == GateLayout::kInterleaved;
+    gate = interleaved ? 2 * i : i;
+    up = gate + (interleaved ? 1 : kStripColumns);
+  }
+};
 
 }  // namespace moe::cuda

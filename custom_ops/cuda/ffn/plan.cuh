@@ -1,40 +1,38 @@
-// What the FFN and the fused layer have in common: the tiled kernel and its scratch memory.
+// A grouped kernel with its scratch memory.
 #pragma once
 
-#include "cuda/ffn/kernels.cuh"
+#include "cuda/ffn/choice.cuh"
 
 namespace moe::cuda {
 
-// Row r of the result is computed from row source_rows[r] of these, or from row r if there are
-// none.
-struct FfnInput {
-  const void* data;
-  int64_t rows;
-  const int* source_rows;
+struct GroupedRows {
+  const int* source_rows = nullptr;   // optional: row r is made from token source_rows[r]
+  const float* row_scales = nullptr;  // optional: and multiplied by this
+  Indices used = {};                  // with gaps, the rows in use at the start of each expert's
+  void* output = nullptr;             // with aligned rows; if absent, the result goes to scratch
 };
 
-class FfnPlan {
+class GroupedPlan {
  public:
-  // The result goes to `output`, whose rows must be aligned, or else to scratch.
-  FfnPlan(const Gpu& gpu, Workspace& workspace, const Kernels& kernels,
-          const ExpertWeights& weights, const FfnInput& input, Workload workload, void* output);
+  GroupedPlan(const Gpu& gpu, const KernelChoice& choice, const Workload& workload,
+              const ExpertWeights& weights, const std::optional<ExpertWeights>& shared,
+              const GroupedRows& rows);
 
   // To be filled by the kernel launched just before run(), with write_schedule.
   Schedule* schedule() const { return problem_.schedule; }
-  RowTiling tiling() const {
-    return {problem_.tile_rows, problem_.up.input.scales ? kFloat8RowStep : kRowStep};
-  }
+  RowTiling tiling() const { return problem_.tiling; }
 
   // Converts the input first, if the kernel cannot read it as it is.
   void run() const;
-  Rows result() const { return problem_.down.output; }
+  Rows result() const { return problem_.routed.down.output; }
+  Rows shared_result() const { return problem_.shared.down.output; }
 
  private:
   const Gpu& gpu_;
-  void (*launch_)(const Gpu&, const FfnProblem&);
+  GroupedKernel kernel_;
   DType dtype_;
-  FfnInput input_;
-  FfnProblem problem_;
+  Indices used_;
+  GroupedProblem problem_;
 };
 
 }  // namespace moe::cuda

@@ -23,25 +23,23 @@ class TokenGather {
     const char* of[kRowsPerPass][kPasses];
   };
 
-  __device__ TokenGather(const Product& product, int first_row, int rows, Addresses& addresses)
+  __device__ TokenGather(const Gemm& gemm, int first_row, int rows, Addresses& addresses)
       : addresses_(addresses.of[row_of(0)]),
         byte_(vector() * kVectorBytes),
-        row_bytes_(2 * product.input_columns()),
+        row_bytes_(gemm.input_bytes()),
         rows_(rows) {
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < kPasses; first += 8) {
       const int pass = first + vector(), row = first_row + min(row_of(pass), rows - 1);
-      const int64_t source = product.source_rows ? product.source_rows[row] : row;
-      if (pass < kPasses)
-        addresses_[pass] =
-            static_cast<const char*>(product.input.data) + 2 * source * product.input.pitch;
+      const int64_t source = gemm.source_rows ? gemm.source_rows[row] : row;
+      if (pass < kPasses) addresses_[pass] = gemm.input.row(source);
     }
     __syncwarp();
   }
 
-  // Copies the next kBlocks, and calls await_room() before each batch. Rows past the tile's end
-  // keep what they held: no other row's result depends on them.
+  // Copies the next kBlocks k-blocks, and calls await_room() before each batch. Rows past the
+  // tile's end keep what they held: no other row's result depends on them.
   template <int kBlocks, class AwaitRoom>
   __device__ __forceinline__ void copy_next(char* to, int block_bytes, AwaitRoom await_room) {
     const uint32_t place = shared_address(to) + swizzled(row_of(0), vector());

@@ -32,6 +32,7 @@ TABLES: Tables = {
     "logits": (ops.logits, ["qwen3_30b", "dsv3_tp8", "mixtral"], [1, 64, 4096]),
     "routing": (ops.routing, ["qwen3_30b", "dsv3_tp8"], GRID),
     "calls": (ops.calls, ["1160,392,24,5"], [1, 3333]),
+    "low-latency": (ops.low_latency, ["7168,2048,32,8"], [8, 128]),
     "host": (model.host, [], []),
     "model": (model.model, ["qwen3_30b"], [512, 4096]),
     "shard": (layers.shard, ["7168,2048,256,8"], [64, 4096]),

@@ -125,3 +125,28 @@ def calls(options: argparse.Namespace) -> None:
             from_cupy = partial(function, *map(cupy.from_dlpack, inputs))
             print_times(f"`{label}`", partial(function, *inputs), from_cupy)
         print_times("grouped_mm layer", partial(peers.grouped_mm_layer, batch))
+
+
+def low_latency(options: argparse.Namespace) -> None:
+    """The FFN on T rows an expert, packed and in the low-latency layout with room for 8 T."""
+
+    def row(cell: Cell) -> Row:
+        experts, problem, used = cell.batches[0].experts, cell.workload.problem, cell.tokens
+        padded = torch.randn(problem.experts, 8 * used, problem.hidden, device="cuda").to(
+            cell.batches[0].x
+        )
+        counts = torch.full([problem.experts], used, dtype=torch.int32, device="cuda")
+        packed, sums = padded[:, :used].reshape(-1, problem.hidden), counts.cumsum(0)
+        ffn = partial(moe.moe_expert_ffn, up_gate_proj_weight=experts)
+        with_gaps = partial(ffn, used_in_ep_low_latency=True, estimate_total_token_nums=len(packed))
+        torch.testing.assert_close(
+            with_gaps(padded, counts)[:, :used].flatten(0, 1), ffn(packed, sums)
+        )
+        times = (
+            microseconds(lambda rows: with_gaps(rows, counts), [padded] * 2),
+            microseconds(lambda rows: ffn(rows, sums), [packed] * 2),
+        )
+        return [cell.name, used, *shown(*times)], [times[0] / times[1]]
+
+    for weights in options.formats or [None]:
+        print_table(["low-latency", "packed", "ratio"], map(row, cells(options, weights)))

@@ -1,0 +1,65 @@
+#include "cuda/ffn/sm90/gemv/plan.cuh"
+
+namespace moe::cuda::sm90::gemv {
+namespace {
+
+constexpr int kLargestCluster = 8;
+constexpr int kMostScratchBytes = 64 << 10;
+
+// A GEMV reads an expert again for each slot that chose it, though mostly from the L2. The grouped
+// kernel starts later, and cannot be over sooner than one multiprocessor gets through a panel of
+// each matrix. The constants are fitted to an H100.
+bool beats_grouped_kernel(const ExpertWeights& weights, int64_t shared_width,
+                          const Workload& workload) {
+  constexpr double kBytesPerMicrosecond = 3.1e6, kPanelColumnsPerMicrosecond = 250;
+  const int bits = describe(weights.format).bits;
+  const double hidden = weights.hidden(), width = weights.width(), experts = weights.experts;
+  const double experts_hit =
+      experts * (1 - std::pow(1 - std::min(1.0, workload.top_k / experts), workload.tokens));
+  const double feature_time = 3 * hidden * bits / 8 / kBytesPerMicrosecond;
+  const double once = (experts_hit * width + shared_width) * feature_time;
+  const double again =
+      workload.tokens * (workload.top_k * width + shared_width) * feature_time - once;
+  // The fewer the bits, the more of the time goes to expanding them.
+  const double ours = (bits == 4 ? 1.02 : 1.04) * once + (bits == 4   ? 0.85
+                                                          : bits == 8 ? 0.6
+                                                                      : 0.35) *
+                                                             again;
+  const double later = bits == 4 ? 13 : bits == 8 ? 7 : 4.5;
+  return workload.tokens == 1 ||
+         ours < later + std::max(once, (hidden + width) / kPanelColumnsPerMicrosecond);
+}
+
+}  // namespace
+
+std::optional<Plan> plan(const Gpu& gpu, const ExpertWeights& weights, int64_t shared_width,
+                         const Workload& workload) {
+  const int blocks = gpu.multiprocessors();
+  if (workload.rows() > blocks || !beats_grouped_kernel(weights, shared_width, workload)) return {};
+
+  // Equal parts matter more than using every multiprocessor: half of them fill the bus, unless they
+  // have weights to expand.
+  const int enough_blocks = weights.format == WeightFormat::kDense ? 60 : blocks;
+  const int units = ceil_div(weights.width(), kStripColumns),
+            shared_units = ceil_div(shared_width, kStripColumns);
+  std::optional<Plan> best;
+  double best_blocks = 0;
+  for (int cluster = 1; cluster <= kLargestCluster && best_blocks < enough_blocks; ++cluster) {
+    // A cluster lies in one of the 8 GPCs, whose sizes are even but differ from card to card.
+    const int room = blocks - (cluster > 2 ? 8 * (cluster - 1) : 0);
+    for (int each = 1; each <= kMostUnits; ++each) {
+      const Plan plan{cluster, each, ceil_div(units, each), ceil_div(shared_units, each)};
+      if (workload.tokens * plan.clusters_per_token(workload.top_k) * cluster > room) continue;
+      const double busy_blocks =
+          double(workload.tokens) * (workload.top_k * units + shared_units) * cluster / each;
+      if (busy_blocks > 1.1 * best_blocks &&
+          plan.scratch_bytes(weights.hidden()) <= kMostScratchBytes)
+        best = plan, best_blocks = busy_blocks;
+      break;
+    }
+    if (cluster * kWarpgroups * kBlockK >= weights.hidden()) break;
+  }
+  return best;
+}
+
+}  // namespace moe::cuda::sm90::gemv
