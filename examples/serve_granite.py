@@ -31,7 +31,7 @@ def main() -> None:
         parser.error("the prompt has no tokens")
     config = paddle.inference.Config(f"{folder}/granite.json", f"{folder}/granite.pdiparams")
     config.set_cpu_math_library_num_threads(len(os.sched_getaffinity(0)))
-    config.disable_mkldnn()  # oneDNN makes a token four times slower
+    config.disable_mkldnn()  # oneDNN is slower, and changes the logits: see docs/deployment.md
     config.disable_glog_info()
     paddle.set_device("cpu")
     predictor = paddle.inference.create_predictor(config)

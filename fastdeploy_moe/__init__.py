@@ -23,7 +23,7 @@ from .ops import (
 )
 from .quantization import quantize_experts
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Activation",
