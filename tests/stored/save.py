@@ -1,6 +1,6 @@
 """Stores what a user of one release could have stored, for later releases to open.
 
-PYTHONPATH=<that release, built> python tests/stored/save.py tests/stored/<release>.tar.xz
+PYTHONPATH=<that release, built>:tests python tests/stored/save.py tests/stored/<release>.tar.xz
 
 An archive is never made again. Each item NAME has the files that apply of NAME.pdparams,
 NAME.pickle, NAME.graph.* and NAME.case, which holds options, inputs and outputs as plain data.
@@ -8,8 +8,6 @@ NAME.pickle, NAME.graph.* and NAME.case, which holds options, inputs and outputs
 
 import os
 import pickle
-import socket
-import subprocess
 import sys
 import tarfile
 import tempfile
@@ -18,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 from paddle.static import InputSpec
+from support.ranks import run_ranks
 
 import fastdeploy_moe as moe
 
@@ -115,19 +114,9 @@ def save_shards(folder):
 
 
 def run_two_ranks(folder):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        master = f"127.0.0.1:{server.getsockname()[1]}"
-    environment = os.environ | {
-        "PADDLE_DISTRI_BACKEND": "gloo",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "PADDLE_MASTER": master,
-        "PADDLE_CURRENT_ENDPOINT": master,
-        "PADDLE_TRAINER_ENDPOINTS": f"{master},{master}",
-        "PADDLE_TRAINERS_NUM": "2",
-    }
-    command = [sys.executable, __file__, folder]
-    ranks = [subprocess.Popen(command, env=environment | {"PADDLE_TRAINER_ID": r}) for r in "01"]
-    assert [rank.wait() for rank in ranks] == [0, 0]
+    with tempfile.TemporaryDirectory() as logs:  # apart, or they would be archived
+        codes, outputs = run_ranks(2, [__file__, folder], Path(logs))
+    assert codes == [0, 0], outputs
 
 
 def save_everything(folder):
