@@ -70,12 +70,14 @@ bool is_worth_rounding(const ExpertWeights& weights, const Workload& workload) {
          workload.top_k * weights.width() >= 512;
 }
 
-constexpr const char* kPortable = "portable grouped GEMM";
-
 struct Decision {
   KernelChoice choice;
   const char *kernel, *reason;
 };
+
+Decision on_portable_path(const Candidates& candidates, const char* reason) {
+  return {{candidates.sm80}, "portable grouped GEMM", reason};
+}
 
 // `shared` is given if the same Hopper kernels can read it.
 Decision decide_on_hopper(const Gpu& gpu, const Candidates& candidates,
@@ -84,40 +86,45 @@ Decision decide_on_hopper(const Gpu& gpu, const Candidates& candidates,
   constexpr int kMostRowsPerExpertForDeepStages = 48;
   const auto& [general, deep_stages, fp8_tensor_cores] = candidates.sm90;
   if (!general.launch)
-    return {{candidates.sm80}, kPortable, "the weights' rows are not aligned vectors"};
+    return on_portable_path(candidates, "the weights' rows are not aligned vectors");
+  KernelChoice choice{general};
+  choice.takes_shared_expert = shared;
 
   // These two round differently from the rest, which all give a token the same bits.
   if (!workload.batch_invariant) {
-    if (candidates.gemv && is_gated(weights) && !workload.has_gaps &&
-        is_vector_aligned(workload.input, 0)) {
-      const bool takes_shared = shared && is_gated(*shared);
-      if (const auto plan =
-              sm90::gemv::plan(gpu, weights, takes_shared ? shared->width() : 0, workload))
-        return {{{}, false, candidates.gemv, *plan, takes_shared},
-                "hopper GEMV",
-                "so few slots need no sort"};
+    const bool gemv_takes_shared = shared && is_gated(*shared);
+    const bool gemv_applies = candidates.gemv && is_gated(weights) && !workload.has_gaps &&
+                              is_vector_aligned(workload.input, 0);
+    const auto plan =
+        gemv_applies
+            ? sm90::gemv::plan(gpu, weights, gemv_takes_shared ? shared->width() : 0, workload)
+            : std::nullopt;
+    if (plan) {
+      choice.gemv = candidates.gemv;
+      choice.gemv_plan = *plan;
+      choice.takes_shared_expert = gemv_takes_shared;
+      return {choice, "hopper GEMV", "so few slots need no sort"};
     }
     if (fp8_tensor_cores.launch && may_round_activations(weights) &&
         is_worth_rounding(weights, workload)) {
-      return {{fp8_tensor_cores, true, nullptr, {}, shared && may_round_activations(*shared)},
-              "hopper grouped GEMM with fp8 activations",
-              "arithmetic is the limit"};
+      choice.grouped = fp8_tensor_cores;
+      choice.fp8_activations = true;
+      choice.takes_shared_expert = shared && may_round_activations(*shared);
+      return {choice, "hopper grouped GEMM with fp8 activations", "arithmetic is the limit"};
     }
   }
-  if (deep_stages.launch && workload.rows_per_expert <= kMostRowsPerExpertForDeepStages)
-    return {{deep_stages, false, nullptr, {}, bool(shared)},
-            "hopper grouped GEMM with deep stages",
-            "memory is the limit"};
-  return {{general, false, nullptr, {}, bool(shared)},
-          "hopper grouped GEMM",
-          "no special kernel applies"};
+  if (deep_stages.launch && workload.rows_per_expert <= kMostRowsPerExpertForDeepStages) {
+    choice.grouped = deep_stages;
+    return {choice, "hopper grouped GEMM with deep stages", "memory is the limit"};
+  }
+  return {choice, "hopper grouped GEMM", "no special kernel applies"};
 }
 
 Decision decide(const Gpu& gpu, const Candidates& candidates, const ExpertWeights& weights,
                 const std::optional<ExpertWeights>& shared, const Workload& workload) {
   switch (path_for(gpu.generation())) {
     case Path::kPortable:
-      return {{candidates.sm80}, kPortable, "the Hopper path is not in use"};
+      return on_portable_path(candidates, "the Hopper path is not in use");
     case Path::kHopper:
       const bool is_alike =
           shared && candidates_for(*shared).sm90.general.launch == candidates.sm90.general.launch;

@@ -97,7 +97,7 @@ __global__ void expert_of_row_kernel(RowCounts counts, int* ids) {
 }
 
 Workload workload_of(const FfnTask& task) {
-  constexpr double kRowsPerExpertInDecoding = 32;  // which is what the padded layout serves
+  constexpr double kRowsPerExpertInDecoding = 24;  // which is what the padded layout serves
   const bool has_gaps = task.layout == RowLayout::kPadded;
   const double experts = task.weights.experts, most = task.rows / experts;
   const double guess =

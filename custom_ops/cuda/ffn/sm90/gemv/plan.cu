@@ -6,9 +6,21 @@ namespace {
 constexpr int kLargestCluster = 8;
 constexpr int kMostScratchBytes = 64 << 10;
 
-// A GEMV reads an expert again for each slot that chose it, though mostly from the L2. The grouped
-// kernel starts later, and cannot be over sooner than one multiprocessor gets through a panel of
-// each matrix. The constants are fitted to an H100.
+// Of a GEMV against the grouped kernel, fitted to an H100.
+struct Costs {
+  double slowdown;
+  double again;       // of reading an expert for a further slot, mostly from the L2
+  double head_start;  // in microseconds
+};
+
+// The fewer the bits, the more of the time goes to expanding them.
+Costs costs_for(int bits) {
+  if (bits == 4) return {1.02, 0.85, 13};
+  return bits == 8 ? Costs{1.04, 0.6, 7} : Costs{1.04, 0.35, 4.5};
+}
+
+// The grouped kernel cannot be over sooner than one multiprocessor gets through a panel of each
+// matrix.
 bool beats_grouped_kernel(const ExpertWeights& weights, int64_t shared_width,
                           const Workload& workload) {
   constexpr double kBytesPerMicrosecond = 3.1e6, kPanelColumnsPerMicrosecond = 250;
@@ -20,14 +32,10 @@ bool beats_grouped_kernel(const ExpertWeights& weights, int64_t shared_width,
   const double once = (experts_hit * width + shared_width) * feature_time;
   const double again =
       workload.tokens * (workload.top_k * width + shared_width) * feature_time - once;
-  // The fewer the bits, the more of the time goes to expanding them.
-  const double ours = (bits == 4 ? 1.02 : 1.04) * once + (bits == 4   ? 0.85
-                                                          : bits == 8 ? 0.6
-                                                                      : 0.35) *
-                                                             again;
-  const double later = bits == 4 ? 13 : bits == 8 ? 7 : 4.5;
+  const auto [slowdown, cost_again, head_start] = costs_for(bits);
+  const double panel_time = (hidden + width) / kPanelColumnsPerMicrosecond;
   return workload.tokens == 1 ||
-         ours < later + std::max(once, (hidden + width) / kPanelColumnsPerMicrosecond);
+         slowdown * once + cost_again * again < head_start + std::max(once, panel_time);
 }
 
 }  // namespace

@@ -24,22 +24,12 @@ class Panel {
   template <class Meanwhile>
   __device__ __forceinline__ void multiply(Meanwhile meanwhile) {
     if constexpr (!kIsDense<Decoder>) {
-      with_load<Decoder>(gemm_.weights, [&](auto load) {
-        if constexpr (kBlocksPerStage<Decoder> > 1) {
-          if (tile_.rows <= kRowStep) return main_loop_on_mma_sync(load, meanwhile);
-        }
-        main_loop([&](auto mma, const Stage& stage,
-                      int turn) { issue_from_registers(mma, load, stage, turn); },
-                  meanwhile);
-      });
+      with_load<Decoder>(gemm_.weights,
+                         [&](auto load) { multiply_from_registers(load, meanwhile); });
     } else if (is_k_major(gemm_.weights)) {
-      main_loop([&](auto mma, const Stage& stage,
-                    int turn) { issue_from_shared_memory<gmma::Major::K>(mma, stage, turn); },
-                meanwhile);
+      multiply_from_shared_memory<gmma::Major::K>(meanwhile);
     } else {
-      main_loop([&](auto mma, const Stage& stage,
-                    int turn) { issue_from_shared_memory<gmma::Major::MN>(mma, stage, turn); },
-                meanwhile);
+      multiply_from_shared_memory<gmma::Major::MN>(meanwhile);
     }
   }
 
@@ -70,8 +60,9 @@ class Panel {
 
   // The main loop
 
-  template <class Issue, class Meanwhile>
-  __device__ __forceinline__ void main_loop(Issue issue, Meanwhile meanwhile) {
+  // issue(wgmma, stage, turn) starts a stage's products.
+  template <class Meanwhile, class Issue>
+  __device__ __forceinline__ void main_loop(Meanwhile meanwhile, Issue issue) {
     with_row_count<kRowGranule<Decoder>, kRows>(tile_.rows, [&](auto rows) {
       using Mma = Wgmma<T, rows.value>;
       for (auto& strip : accumulators_) Mma::pin(strip);
@@ -90,42 +81,49 @@ class Panel {
     });
   }
 
-  template <gmma::Major kMajor, class Mma>
-  __device__ __forceinline__ void issue_from_shared_memory(Mma, const Stage& stage, int turn) {
+  template <gmma::Major kMajor, class Meanwhile>
+  __device__ __forceinline__ void multiply_from_shared_memory(Meanwhile meanwhile) {
     constexpr int kStep = kMajor == gmma::Major::K ? kStepAlongRows : kStepAcrossRows;
-    const Descriptor weights = describe(stage.codes), tokens = describe(stage.tokens);
-    cute::warpgroup_arrive();
+    main_loop(meanwhile, [&](auto mma, const Stage& stage, int turn) {
+      const Descriptor weights = describe(stage.codes), tokens = describe(stage.tokens);
+      cute::warpgroup_arrive();
 #pragma unroll
-    for (int i = 0; i < kMmaSteps * kStrips; ++i) {
-      const int step = i / kStrips, strip = i % kStrips;
-      Mma::template run<kMajor>(
-          weights + (strip * Decoder::kStripBytes / kVectorBytes + step * kStep),
-          tokens + step * kStepAlongRows, accumulators_[strip], turn > 0 || step > 0);
-    }
-    cute::warpgroup_commit_batch();
+      for (int i = 0; i < kMmaSteps * kStrips; ++i) {
+        const int step = i / kStrips, strip = i % kStrips;
+        mma.template run<kMajor>(
+            weights + (strip * Decoder::kStripBytes / kVectorBytes + step * kStep),
+            tokens + step * kStepAlongRows, accumulators_[strip], turn > 0 || step > 0);
+      }
+      cute::warpgroup_commit_batch();
+    });
   }
 
   // Each strip is expanded while the tensor cores work on the one before.
-  template <class Mma, class Load>
-  __device__ __forceinline__ void issue_from_registers(Mma, Load load, const Stage& stage,
-                                                       int turn) {
-#pragma unroll
-    for (int i = 0; i < kBlocksPerStage<Decoder> * kStrips; ++i) {
-      const Descriptor tokens = describe(tokens_of(stage, i / kStrips));
-      Fragments weights;
-      load(strip_of(stage, turn, i), weights);
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int step = 0; step < kMmaSteps; ++step)
-        Mma::run(weights[step], tokens + step * kStepAlongRows, accumulators_[i % kStrips],
-                 turn > 0 || i >= kStrips || step > 0);
-      cute::warpgroup_commit_batch();
+  template <class Load, class Meanwhile>
+  __device__ __forceinline__ void multiply_from_registers(Load load, Meanwhile meanwhile) {
+    if constexpr (kBlocksPerStage<Decoder> > 1) {
+      if (tile_.rows <= kRowStep) return multiply_on_mma_sync(load, meanwhile);
     }
+    main_loop(meanwhile, [&](auto mma, const Stage& stage, int turn) {
+#pragma unroll
+      for (int i = 0; i < kBlocksPerStage<Decoder> * kStrips; ++i) {
+        const Descriptor tokens = describe(tokens_of(stage, i / kStrips));
+        Fragments weights;
+        load(strip_of(stage, turn, i), weights);
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int step = 0; step < kMmaSteps; ++step) {
+          mma.run(weights[step], tokens + step * kStepAlongRows, accumulators_[i % kStrips],
+                  turn > 0 || i >= kStrips || step > 0);
+        }
+        cute::warpgroup_commit_batch();
+      }
+    });
   }
 
   // For up to 8 rows, a warp does better on its own. The bits are the same.
   template <class Load, class Meanwhile>
-  __device__ __forceinline__ void main_loop_on_mma_sync(Load load, Meanwhile meanwhile) {
+  __device__ __forceinline__ void multiply_on_mma_sync(Load load, Meanwhile meanwhile) {
     float sums[kStrips][4] = {};
 #pragma unroll 1
     for (int turn = 0; turn < phase_.stages; ++turn) {
