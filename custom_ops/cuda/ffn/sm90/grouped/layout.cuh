@@ -67,17 +67,21 @@ enum Phase { kSharedUp, kRoutedUp, kSharedDown, kRoutedDown, kDone };
 MOE_INLINE bool is_up(int phase) { return phase < kSharedDown; }
 MOE_INLINE bool is_routed(int phase) { return phase % 2; }
 
-// A block's unit of work: neighbouring panels of one row tile, for one consumer or both.
-struct Tile {
+struct TilePlace {
   int phase;
   int row_tile;
   int panels[kConsumers];  // negative for one that sits this tile out; equal if they split a panel
+
+  __device__ int first_panel() const { return min(unsigned(panels[0]), unsigned(panels[1])); }
+  __device__ int next_panel() const { return max(panels[0], panels[1]) + 1; }
+  __device__ int panel_of(int consumer) const { return consumer == 0 ? panels[0] : panels[1]; }
+};
+
+// A block's unit of work: neighbouring panels of one row tile, for one consumer or both.
+struct Tile : TilePlace {
   int expert;
   int first_row;
   int rows;
-
-  __device__ int first_panel() const { return min(unsigned(panels[0]), unsigned(panels[1])); }
-  __device__ int panel_of(int consumer) const { return consumer == 0 ? panels[0] : panels[1]; }
 };
 
 struct PhaseParameters {
@@ -120,7 +124,8 @@ struct alignas(kVectorBytes) Control {
   StageBarriers tokens[kMostStages];
   StageBarriers queue[kQueuedTiles];
   Tile tiles[kQueuedTiles];
-  int routed_tiles;  // for the scheduler, which has no register to spare
+  TilePlace scheduled;  // this and the next are the scheduler's
+  int routed_tiles;
 };
 
 // Stages come first, since the swizzle needs them on 1024-byte boundaries.

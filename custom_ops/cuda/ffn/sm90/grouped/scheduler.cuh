@@ -43,7 +43,8 @@ class TileQueue {
   unsigned count_ = 0;
 };
 
-// With FP8 tokens, both consumers take half the rows of a panel that has no neighbour.
+// Its warp has no registers to spare, so most of its state is in shared memory. With FP8 tokens,
+// both consumers take half the rows of a panel that has no neighbour.
 template <bool kSplitsLonePanels>
 class Scheduler {
  public:
@@ -53,64 +54,75 @@ class Scheduler {
     draw_ticket();
     if (lane_index() == 0) control.routed_tiles = p_.schedule->routed_tiles;
     __syncwarp();
-    assign_panels(look_up_ticket());
+    TilePlace place = {};
+    assign_panels(place, look_up_ticket(place));
   }
 
   // The next tile is found in steps, over the last stages of this one, so that none waits for
   // memory. Starting any earlier than that would unbalance the blocks.
   __device__ __forceinline__ void before_stage(int stages_left, int stages) {
     if (stages_left > 2 || !active_) return;
-    const PhaseParameters& phase = p_.phases[next_.phase];
-    const int panel = max(next_.panels[0], next_.panels[1]) + 1;
-    const bool ticket_ends = phase.starts_ticket(panel) || panel == phase.panels;
-    if (ticket_ends && stages_left == min(2, stages)) draw_ticket();
-    if (stages_left == 1) assign_panels(ticket_ends ? look_up_ticket() : panel);
+    if (stages_left == min(2, stages) && ends_ticket(control_.scheduled)) draw_ticket();
+    if (stages_left > 1) return;
+    TilePlace place = control_.scheduled;
+    const int first = ends_ticket(place) ? look_up_ticket(place) : place.next_panel();
+    assign_panels(place, first);
   }
 
-  __device__ const Tile& next() const { return next_; }
+  __device__ Tile next() const {
+    return {control_.scheduled, rows_.expert, rows_.first_row, rows_.rows};
+  }
 
  private:
+  __device__ bool ends_ticket(const TilePlace& place) const {
+    const PhaseParameters& phase = p_.phases[place.phase];
+    return phase.starts_ticket(place.next_panel()) || place.next_panel() == phase.panels;
+  }
+
   __device__ void draw_ticket() {
-    if (lane_index() == 0) ticket_ = atomicAdd(&p_.schedule->next_ticket, 1);
+    // Behind any other test, ptxas would merge the lanes' atomics, and wait for the result at once.
+    if (cute::elect_one_sync()) ticket_ = atomicAdd(&p_.schedule->next_ticket, 1);
   }
 
-  __device__ void assign_panels(int first) {
-    if (next_.phase == kDone) return;
-    const bool is_lone = p_.panels_per_tile == 1 || first + 1 == p_.phases[next_.phase].panels;
-    const int other = !is_lone ? first + 1 : kSplitsLonePanels ? first : -1;
-    // Consumers take lone panels in turn, so that one stores while the other multiplies.
-    const bool swapped = other < 0 && next_.panels[0] >= 0;
-    next_.panels[0] = swapped ? other : first;
-    next_.panels[1] = swapped ? first : other;
-  }
-
-  // Returns the ticket's first panel.
-  __device__ int look_up_ticket() {
-    unsigned ticket = uniform(ticket_), row_tiles;
+  // Sets the phase and the row tile, and returns the ticket's first panel.
+  __device__ int look_up_ticket(TilePlace& place) {
+    unsigned ticket = __reduce_max_sync(kAllLanes, ticket_), row_tiles;
 #pragma unroll
-    for (next_.phase = 0; next_.phase < kDone; ++next_.phase) {
-      row_tiles = is_routed(next_.phase) ? control_.routed_tiles : p_.shared_tiles;
-      const unsigned tickets = row_tiles * p_.phases[next_.phase].tickets_across;
+    for (place.phase = 0; place.phase < kDone; ++place.phase) {
+      row_tiles = is_routed(place.phase) ? control_.routed_tiles : p_.shared_tiles;
+      const unsigned tickets = row_tiles * p_.phases[place.phase].tickets_across;
       if (ticket < tickets) break;
       ticket -= tickets;
     }
-    if (next_.phase == kDone) return 0;
+    if (place.phase == kDone) return 0;
 
-    const PhaseParameters& phase = p_.phases[next_.phase];
+    const PhaseParameters& phase = p_.phases[place.phase];
     const unsigned across = phase.tickets_across, group = phase.raster_group;
-    const unsigned first = ticket / (group * across) * group, place = ticket - first * across;
+    const unsigned first = ticket / (group * across) * group, inside = ticket - first * across;
     const unsigned height = min(group, row_tiles - first);
-    next_.row_tile = (is_routed(next_.phase) ? p_.shared_tiles : 0) + first + place % height;
-    const RowTile rows = p_.schedule->tiles()[next_.row_tile];
-    next_.expert = rows.expert, next_.first_row = rows.first_row, next_.rows = rows.rows;
-    return place / height * phase.panels_per_ticket;
+    place.row_tile = (is_routed(place.phase) ? p_.shared_tiles : 0) + first + inside % height;
+    rows_ = p_.schedule->tiles()[place.row_tile];
+    return inside / height * phase.panels_per_ticket;
+  }
+
+  __device__ void assign_panels(TilePlace& place, int first) {
+    const bool is_lone = place.phase == kDone || p_.panels_per_tile == 1 ||
+                         first + 1 == p_.phases[place.phase].panels;
+    const int other = !is_lone ? first + 1 : kSplitsLonePanels ? first : -1;
+    // Consumers take lone panels in turn, so that one stores while the other multiplies.
+    const bool swapped = other < 0 && place.panels[0] >= 0;
+    place.panels[0] = swapped ? other : first;
+    place.panels[1] = swapped ? first : other;
+    __syncwarp();
+    if (lane_index() == 0) control_.scheduled = place;
+    __syncwarp();
   }
 
   const Parameters& p_;
   Control& control_;
   bool active_;
-  unsigned ticket_ = 0;
-  Tile next_ = {};
+  unsigned ticket_ = 0;  // in the lane that drew it
+  RowTile rows_ = {};
 };
 
 // Where a row tile's finished panels are counted. If the second GEMM overwrites the input of the
