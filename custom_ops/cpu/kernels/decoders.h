@@ -99,8 +99,9 @@ struct IntegerDecoder : Interleaved<describe(kIntegerFormat).bits> {
       const auto* from =
           static_cast<const decltype(type)*>(matrix.scale) + row * stride + columns.first;
       for (int group = 0; group < groups.count; ++group, from += stride) {
+        // The next unit's, from its end: if it starts within a cache line, this unit reads that.
         for (int i = 0; i < kColumnUnit; i += kCacheLine / sizeof type) {
-          __builtin_prefetch(from + kColumnUnit + i);
+          __builtin_prefetch(from + 2 * kColumnUnit - 1 - i);
         }
         for (int i = 0; i < columns.count; i += kLanes) store(scales[group] + i, load(from + i));
       }

@@ -101,7 +101,9 @@ class NkTransposed {
     unsigned first = 0;
     Segment<Math, kScaled, kRows, kStreamedVectors> segment(panel, all_inputs, first);
     // Integer sums are exact in any order, so a second chain can hide the multiplier's latency.
-    constexpr bool kTwoChains = kIsInteger<Math> && kRows * kStreamedVectors < 4;
+    // Only the small pieces of 4-bit weights leave the registers for many.
+    constexpr int kEnoughChains = kLanes >= 16 && Decoder::kBits == 4 ? 8 : 4;
+    constexpr bool kTwoChains = kIsInteger<Math> && kRows * kStreamedVectors < kEnoughChains;
     MicroKernel<Math, kRows, kStreamedVectors> second;
 
     for (unsigned k = 0;; k += kPieceDepth) {

@@ -35,6 +35,11 @@ MOE_INLINE Words load_halves(const void* low, const void* high) {
       _mm512_inserti64x4(_mm512_castsi256_si512(read<__m256i>(low)), read<__m256i>(high), 1));
 }
 
+// Half a vector, in both halves.
+MOE_INLINE Words load_twice(const void* from) {
+  return Words(_mm512_broadcast_i64x4(read<__m256i>(from)));
+}
+
 MOE_INLINE Floats from_float16(Shorts values) { return _mm512_cvtph_ps(__m256i(values)); }
 MOE_INLINE Shorts to_float16(Floats values) {
   return Shorts(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
@@ -70,21 +75,30 @@ MOE_INLINE Int16Pairs look_up(ShortPairs codes, int nibble, NibbleTable table) {
   return Int16Pairs(_mm512_permutexvar_epi16(__m512i(codes >> 4 * nibble), __m512i(entries)));
 }
 
-// Bytes `first` and `first` + 1 of each lane, read as FP8 and divided by 256, in bfloat16.
+// Bytes `first` and `first` + 1 of each lane, read as FP8 and divided by 256, in bfloat16. All but
+// the last step works on every byte, so the calls for `first` = 0 and 2 have it in common.
 MOE_INLINE ShortPairs float8_pairs(Words bytes, int first) {
-  const Words lane_starts = Words(_mm512_set4_epi32(12, 8, 4, 0));
-  const Words each_twice = (lane_starts + first) * 0x01010101 + 0x01010000;
-  const ShortPairs codes = ShortPairs(_mm512_shuffle_epi8(__m512i(bytes), __m512i(each_twice)));
-  // A normal number's fields only move. Subnormals and NaN are looked up: adding one wraps NaN
-  // round to zero, so that the table covers the codes whose bits 4 to 6 are then clear.
-  const ShortPairs next = codes + 1;
-  const Floats special =
-      Floats{__builtin_nanf(""), 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14} * 0x1p-17f;
-  const __m512i magnitudes =
-      _mm512_mask_permutexvar_epi16(__m512i((codes << 4 & 0x7f0) + 0x3800),
-                                    _mm512_testn_epi16_mask(__m512i(next), _mm512_set1_epi16(0x70)),
-                                    __m512i(next), __m512i(_mm512_cvtne2ps_pbh(special, special)));
-  return ShortPairs(magnitudes) | (codes & 0x8000);
+  using Codes = uint8_t __attribute__((vector_size(sizeof(Words))));
+  const auto repeated = [](Bytes entries)
+                            MOE_INLINE_LAMBDA { return _mm512_broadcast_i32x4(__m128i(entries)); };
+  constexpr Bytes kByPair{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+  const __m512i codes = _mm512_shuffle_epi8(__m512i(bytes), repeated(kByPair));
+  // A normal number's fields only move.
+  const Words nibbles = Words(codes) & 0x0f0f0f0f;
+  __m512i low = __m512i(nibbles << 4),
+          high = __m512i((Words(codes) >> 4 & 0x07070707) | 0x38383838);
+  // The magnitudes 0 to 14, which include the subnormals, and NaN are looked up by their low
+  // nibble. Adding one clears bits 4 to 6 of just those.
+  constexpr Bytes kLow{0,    0,    0x80, 0xc0, 0,    0x20, 0x40, 0x60,
+                       0x80, 0x90, 0xa0, 0xb0, 0xc0, 0xd0, 0xe0, 0xc0};
+  constexpr Bytes kHigh{0,    0x37, 0x37, 0x37, 0x38, 0x38, 0x38, 0x38,
+                        0x38, 0x38, 0x38, 0x38, 0x38, 0x38, 0x38, 0x7f};
+  const __mmask64 listed =
+      _mm512_testn_epi8_mask(__m512i(Codes(codes) + 1), _mm512_set1_epi8(0x70));
+  low = _mm512_mask_shuffle_epi8(low, listed, repeated(kLow), __m512i(nibbles));
+  high = _mm512_mask_shuffle_epi8(high, listed, repeated(kHigh), __m512i(nibbles));
+  high = __m512i(Words(high) | (Words(codes) & 0x80808080));
+  return ShortPairs(first ? _mm512_unpackhi_epi8(low, high) : _mm512_unpacklo_epi8(low, high));
 }
 
 }  // namespace
