@@ -86,32 +86,40 @@ class GemmKn {
                                          slices, false)
                          : RowPrefetcher(gemm.results, 0, gemm.result_bytes, slices, true);
 
-    for (int half = 0; half < gemm.halves; ++half) {
-      for (int column = 0; column < gemm.columns; column += kPanelColumns) {
-        Panel panel{weights + gemm.column_of(half, column), stride};
-        const int columns = min(gemm.columns - column, kPanelColumns);
-        if (columns < kPanelColumns || block.depth % Math::kDepth) {
-          panel = padded(panel, block.depth, columns, scratch);
+    const auto multiply_panels = [&](int all_rows) MOE_INLINE_LAMBDA {
+      for (int half = 0; half < gemm.halves; ++half) {
+        for (int column = 0; column < gemm.columns; column += kPanelColumns) {
+          Panel panel{weights + gemm.column_of(half, column), stride};
+          const int columns = min(gemm.columns - column, kPanelColumns);
+          if (columns < kPanelColumns || block.depth % Math::kDepth) {
+            panel = padded(panel, block.depth, columns, scratch);
+          }
+          float* accumulators = gemm.accumulators_at(0, half, column);
+          const auto run = [&](int row, auto rows, auto pass) MOE_INLINE_LAMBDA {
+            if (pass != Pass::kOnly) row_prefetcher.fetch_slice(row, rows);
+            multiply_rows<rows, pass>(block, panel, scratch, row, accumulators, prefetcher);
+          };
+          if (all_rows <= kMicroRows) {
+            with_constant<kMicroRows>(all_rows, [&](auto rows) MOE_INLINE_LAMBDA {
+              run(0, rows, kConstant<Pass::kOnly>);
+            });
+          } else {
+            run(0, kConstant<kMicroRows>, kConstant<Pass::kFirst>);
+            for_each_micro_tile<kMicroRows>(kMicroRows, all_rows,
+                                            [&](int row, auto rows) MOE_INLINE_LAMBDA {
+                                              run(row, rows, kConstant<Pass::kLater>);
+                                            });
+          }
+          row_prefetcher.next_slice();
         }
-        float* accumulators = gemm.accumulators_at(0, half, column);
-        const auto run = [&](int row, auto rows, auto pass) MOE_INLINE_LAMBDA {
-          if (pass != Pass::kOnly) row_prefetcher.fetch_slice(row, rows);
-          multiply_rows<rows, pass>(block, panel, scratch, row, accumulators, prefetcher);
-        };
-        if (gemm.rows <= kMicroRows) {
-          with_constant<kMicroRows>(gemm.rows, [&](auto rows) MOE_INLINE_LAMBDA {
-            run(0, rows, kConstant<Pass::kOnly>);
-          });
-        } else {
-          run(0, kConstant<kMicroRows>, kConstant<Pass::kFirst>);
-          for_each_micro_tile<kMicroRows>(kMicroRows, gemm.rows,
-                                          [&](int row, auto rows) MOE_INLINE_LAMBDA {
-                                            run(row, rows, kConstant<Pass::kLater>);
-                                          });
-        }
-        row_prefetcher.next_slice();
       }
+    };
+    // For one or two rows, a narrow panel of a thin K block is so little work that choosing its
+    // micro-kernel would cost as much. With a constant, the choice is made once.
+    if constexpr (kPanelColumns < kColumnUnit) {
+      if (gemm.rows <= 2) return with_constant<2>(gemm.rows, multiply_panels);
     }
+    multiply_panels(gemm.rows);
   }
 
   // A copy of a panel on the matrix's edge, which zeros make whole.
