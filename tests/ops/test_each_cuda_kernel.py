@@ -75,7 +75,7 @@ BLOCKS = [
     *(Problem(tokens, 320, shared_width=128, biases=True) for tokens in (1, 300)),
     Problem(70, 133, experts=5),
 ]
-ROUTERS = list(product([BF16, FP16, FP32], [576, 577]))
+ROUTERS = list(product([BF16, FP16, FP32], [576, 577, 8200]))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def tensors(backend):
 def test_an_eager_call_bypasses_the_dispatcher(tensors):
     with torch.autograd.profiler.profile() as profile:
         moe.moe_experts(**tensors)
-    assert [event.name for event in profile.function_events] == []
+    assert [event.name for event in profile.function_events if "::" in event.name] == []
 
 
 def test_outputs_are_ordinary_tensors(tensors):

@@ -215,7 +215,7 @@ __device__ __forceinline__ float bias_of(const Gate& gate, int split, int expert
 
 constexpr int kShortParts = 2, kShortExperts = kShortParts * kMmaColumns;
 constexpr int kMostPiecesSideBySide = 32, kLeastPieces = 8;
-constexpr int kMostShortTurns = 384;  // of warps on a multiprocessor, beyond which larger tiles win
+constexpr int kMostShortTurns = 448;  // of warps on a multiprocessor, beyond which larger tiles win
 
 // For a short batch. A block has 16 experts and a split, with a warp for each piece, and takes
 // every token_tiles-th 16 tokens.
@@ -271,7 +271,7 @@ __global__ void __launch_bounds__(kMostPiecesSideBySide* kWarp)
   }
 }
 
-constexpr int kLongParts = SplitLogits::kPerVector, kLongWarps = 8;
+constexpr int kLongParts = SplitLogits::kPerVector, kLongWarps = 4, kLongBlocks = 2;
 template <class T>
 constexpr int kLongRowParts = sizeof(T) == 2 ? 4 : 2;
 
@@ -282,7 +282,7 @@ MOE_INLINE int tiles_side_by_side(int expert_tiles) {
 
 // For a long batch. A warp has 32 or 64 tokens, 32 experts and a split.
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kLongWarps* kWarp, 1)
+__global__ void __launch_bounds__(kLongWarps* kWarp, kLongBlocks)
     long_router_kernel(const __grid_constant__ Parameters p) {
   constexpr int kRowParts = kLongRowParts<T>;
   const unsigned across = tiles_side_by_side(p.expert_tiles);
@@ -363,7 +363,7 @@ bool is_aligned(const Gate& gate) {
 // In pieces. The last wave of blocks should be nearly full, and a split costs about 4 pieces' time.
 int best_split_length(const Gpu& gpu, int64_t tiles, int pieces) {
   const auto cost = [&](int splits) {
-    return ceil_div(tiles * splits, kLongWarps * gpu.multiprocessors()) *
+    return ceil_div(tiles * splits, kLongWarps * kLongBlocks * gpu.multiprocessors()) *
            (ceil_div(pieces, splits) + 4);
   };
   int best = 1;

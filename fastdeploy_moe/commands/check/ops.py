@@ -18,7 +18,7 @@ from ...testing import Device, Problem
 
 Check = tuple[str, Callable[[], None]]
 
-SMALL = Problem(5, 256, 128, experts=8, biases=True, shared_width=256)
+SMALL = Problem(5, 512, 128, experts=8, biases=True, shared_width=256)
 # On a GPU, each of these batches gets other kernels.
 TOKEN_COUNTS = (1, 20, 600)
 

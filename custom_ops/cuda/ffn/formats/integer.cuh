@@ -5,6 +5,9 @@
 
 namespace moe::cuda {
 
+template <uint32_t kWord>
+static __device__ const uint4 kRepeated = {kWord, kWord, kWord, kWord};
+
 template <class T, int kBits, int kGroups, bool kZeroPoints>
 struct Integer : InterleavedStrips<Integer<T, kBits, kGroups, kZeroPoints>, kBits, kGroups>,
                  DecoderDefaults<T> {
@@ -23,15 +26,23 @@ struct Integer : InterleavedStrips<Integer<T, kBits, kGroups, kZeroPoints>, kBit
 
   // One scale for a whole column can be left to the epilogue, where it is free and exact.
   static MOE_INLINE bool has_column_scales(const Projection& p) {
-    return kGroups == 1 && p.group_size >= p.inputs;
+    return (kGroups == 1 || kZeroPoints) && p.group_size >= p.inputs;
   }
-  static MOE_INLINE bool scales_weights(const Projection& p) { return !has_column_scales(p); }
+  static MOE_INLINE bool scales_weights(const Projection& p) {
+    return kZeroPoints || !has_column_scales(p);
+  }
   static __device__ const T* column_scale(const Projection& p, int expert, int column) {
     return static_cast<const T*>(p.scale) + expert * p.outputs + column;
   }
 
   static __device__ __forceinline__ void copy_scales(char* to, const Strip& strip, int lane) {
-    Integer::template copy_groups<T>(to, strip.weights.scale, strip, lane);
+    if (kZeroPoints && has_column_scales(strip.weights)) {
+      // The main loop is there for the zero points, and scales by one.
+      for (int i = 0; i < kZeroPointsAt / kVectorBytes; i += kScaleCopiers)
+        copy_vector_async(to + (i + lane) * kVectorBytes, &kRepeated<kOne>);
+    } else {
+      Integer::template copy_groups<T>(to, strip.weights.scale, strip, lane);
+    }
     if constexpr (kZeroPoints)
       Integer::template copy_groups<int8_t>(to + kZeroPointsAt, strip.weights.zero_point, strip,
                                             lane);
@@ -66,6 +77,7 @@ struct Integer : InterleavedStrips<Integer<T, kBits, kGroups, kZeroPoints>, kBit
 
  private:
   static constexpr int kOffset = 1 << (kBits - 1);
+  static constexpr uint32_t kOne = (Integer::kIsFloat16 ? 0x3c00 : 0x3f80) * kBothHalves;
   // The float whose last place is worth one. A code becomes its mantissa.
   static constexpr int kUnitValue = Integer::kIsFloat16 ? 1024 : 128;
   static constexpr uint32_t kUnit = (Integer::kIsFloat16 ? 0x6400 : 0x4300) * kBothHalves;

@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
   for (int k_block = 0; k_block < kStages - 1; ++k_block) start_copy(k_block, k_block);
 
   // The main loop.
-  Accumulators<kRows> accumulators = {};
+  Accumulators<kTileRows<Decoder>> accumulators = {};  // kRows here crashes CUDA 12.6
 #pragma unroll 1
   for (int k_block = 0, index = 0; k_block < k_blocks;
        ++k_block, index = index + 1 == kStages ? 0 : index + 1) {

@@ -7,8 +7,6 @@
 // clusters' sums. A shared expert is one more slot of each token.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "cuda/ffn/choice.cuh"
 #include "cuda/ffn/epilogue.cuh"
 #include "cuda/ffn/sm90/weight_loader.cuh"
@@ -159,9 +157,15 @@ class Consumer {
         stack_(work.stack(p)),
         ring_(ring),
         hidden_(p.routed.down.outputs),
-        x_(reinterpret_cast<T*>(scratch)),
-        activated_(x_ + round_up(hidden_, 4 * kBlockK)),
-        sums_(reinterpret_cast<float*>(activated_ + p.plan.units_each * kStripColumns)) {}
+        meeting_(reinterpret_cast<StageBarriers*>(scratch), 1),
+        activated_(reinterpret_cast<T*>(scratch + sizeof(StageBarriers))),
+        x_(activated_ + kMostUnits * kStripColumns),
+        sums_(reinterpret_cast<float*>(x_ + round_up(hidden_, 4 * kBlockK))) {}
+
+  __device__ void expect_sums() const {
+    meeting_.barriers(0).initialize(1, 1);
+    meeting_.mark_full_after_bytes(work_.units * work_.ranks * kStripColumns * sizeof(float));
+  }
 
   // Into shared memory, padded with zeros to whole stages.
   __device__ void start_copying_token() const {
@@ -186,7 +190,7 @@ class Consumer {
     synchronize();
 
     first_gemv();
-    p_.plan.cluster > 1 ? cooperative_groups::this_cluster().sync() : synchronize();
+    p_.plan.cluster > 1 ? meeting_.wait_until_full() : synchronize();
     if (unit() < work_.units) activate_feature();
     synchronize();
     second_gemv();
@@ -254,12 +258,19 @@ class Consumer {
         }
         ring_.mark_empty();
       }
-      // Of the four lanes that have the same two sums, two write each to every other block.
+      // Of the four lanes that have the same two sums, two send each to every other block.
       const int half = lane_index() % 2;
       float* to = sums_ + (unit * work_.ranks + work_.rank) * kStripColumns + fragment_column(half);
+      const float sum = half ? sums[2] : sums[0];
 #pragma unroll 1
-      for (int block = lane_index() / 2 % 2; block < p_.plan.cluster; block += 2)
-        *cooperative_groups::this_cluster().map_shared_rank(to, block) = half ? sums[2] : sums[0];
+      for (int block = lane_index() / 2 % 2; block < p_.plan.cluster; block += 2) {
+        if (p_.plan.cluster == 1) {
+          *to = sum;
+        } else {
+          cute::store_shared_remote(__float_as_uint(sum), shared_address(to),
+                                    shared_address(meeting_.full()), block);
+        }
+      }
     }
   }
 
@@ -336,7 +347,8 @@ class Consumer {
   Ring<Decoder> ring_;
   int hidden_, expert_;
   float weight_;
-  T *x_, *activated_;
+  Pipeline meeting_;  // full when the whole cluster's sums are here
+  T *activated_, *x_;
   float* sums_;  // [units, ranks, strip columns]
 };
 
@@ -355,16 +367,14 @@ __global__ void __maxnreg__(80) gemv_kernel(const __grid_constant__ Parameters p
     if (lane_index() < p.stages)
       ring.barriers(lane_index())
           .initialize(1 + Loader<Decoder>::kUsesCpAsync * kWarp, kWarpgroupThreads);
+    if (producer == 0 && lane_index() == 0) consumer.expect_sums();
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     if (producer < 2 && lane_index() == 0)
       cute::prefetch_tma_descriptor(&work.stack(p).maps[producer]);
     if (p.choices.ids.data) prefetch(p.choices.ids.data);
   }
   // Also makes sure that the other blocks run before we write to their memory.
-  const auto cluster = cooperative_groups::this_cluster();
-  cluster.sync();
-  // Producers have nothing to add to the consumers' meeting.
-  if (producer >= 0 && p.plan.cluster > 1) cute::cluster_arrive_relaxed();
+  p.plan.cluster > 1 ? cute::cluster_sync() : __syncthreads();
   await_inputs();
   admit_next_kernel();
 
@@ -373,13 +383,11 @@ __global__ void __maxnreg__(80) gemv_kernel(const __grid_constant__ Parameters p
       work.slot >= 0 && p.choices.ids.data ? uniform(p.choices.expert_of(work.slot)) : 0;
   if (producer >= 0) {
     if (expert >= 0) produce(p, work, ring, expert);
-    if (p.plan.cluster > 1) cute::cluster_wait();
   } else if (expert >= 0) {
     consumer.run(expert);
   } else {
     consumer.fill_sums(expert == Choices::kSkipped ? 0.0f : NAN);
     asm volatile("cp.async.wait_all;");
-    if (p.plan.cluster > 1) cluster.sync();
   }
 }
 
