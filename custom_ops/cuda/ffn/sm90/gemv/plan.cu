@@ -45,14 +45,12 @@ std::optional<Plan> plan(const Gpu& gpu, const ExpertWeights& weights, int64_t s
   const int blocks = gpu.multiprocessors();
   if (workload.rows() > blocks || !beats_grouped_kernel(weights, shared_width, workload)) return {};
 
-  // Equal parts matter more than using every multiprocessor: half of them fill the bus, unless they
-  // have weights to expand.
-  const int enough_blocks = weights.format == WeightFormat::kDense ? 60 : blocks;
+  // Equal parts matter more than using every multiprocessor.
   const int units = ceil_div(weights.width(), kStripColumns),
             shared_units = ceil_div(shared_width, kStripColumns);
   std::optional<Plan> best;
   double best_blocks = 0;
-  for (int cluster = 1; cluster <= kLargestCluster && best_blocks < enough_blocks; ++cluster) {
+  for (int cluster = 1; cluster <= kLargestCluster && best_blocks < blocks; ++cluster) {
     // A cluster lies in one of the 8 GPCs, whose sizes are even but differ from card to card.
     const int room = blocks - (cluster > 2 ? 8 * (cluster - 1) : 0);
     for (int each = 1; each <= kMostUnits; ++each) {
