@@ -13,9 +13,8 @@ library = str(Path(sys.argv[1]).resolve())
 can_run = paddle.version.major != "2"
 if can_run:
     ctypes.CDLL(library)  # which resolves every symbol at once
-if (
-    paddle.is_compiled_with_cuda()
-):  # the one symbol that the CPU build lacks, so it is linked weakly
+if paddle.is_compiled_with_cuda():
+    # The one symbol that the CPU build lacks, so it is linked weakly.
     assert ctypes.CDLL(paddle.base.libpaddle.__file__)._ZNK3phi10GPUContext6streamEv
 assert "fastdeploy_moe_moe_experts" in load_op_meta_info_and_register_op(library)
 

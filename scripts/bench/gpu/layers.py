@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import os
+from collections.abc import Callable
 from functools import partial
 from unittest import mock
 
@@ -21,6 +22,14 @@ from .runners import fused_layer, three_ops
 PEER_TOLERANCE = 0.02
 
 
+def _print_each_format(
+    options: argparse.Namespace, columns: list[str], row: Callable[[Cell], Row], with_shared: bool
+) -> None:
+    for weights in options.formats or [None]:
+        rows = map(row, cells(options, weights, with_shared=with_shared))
+        print_table([weights or options.dtype, *columns], rows)
+
+
 def block(options: argparse.Namespace) -> None:
     """moe_block from x to output, with a float32 router and the shared expert, beside the floor."""
 
@@ -28,9 +37,7 @@ def block(options: argparse.Namespace) -> None:
         ours, floor = cell.checked_time("ours", Batch.block), cell.floor(with_router=True)
         return [cell.name, cell.tokens, *shown(ours, floor, ours - floor)], [ours / floor]
 
-    for weights in options.formats or [None]:
-        columns = [weights or options.dtype, "floor", "over the floor", "ours ÷ floor"]
-        print_table(columns, map(row, cells(options, weights, with_shared=True)))
+    _print_each_format(options, ["floor", "over the floor", "ours ÷ floor"], row, with_shared=True)
 
 
 def invariant(options: argparse.Namespace) -> None:
@@ -41,9 +48,7 @@ def invariant(options: argparse.Namespace) -> None:
         fixed = cell.checked_time("batch_invariant", partial(Batch.block, batch_invariant=True))
         return [cell.name, cell.tokens, *shown(usual, fixed, fixed - usual)], [fixed / usual]
 
-    for weights in options.formats or [None]:
-        columns = [weights or options.dtype, "batch_invariant", "difference", "ratio"]
-        print_table(columns, map(row, cells(options, weights, with_shared=True)))
+    _print_each_format(options, ["batch_invariant", "difference", "ratio"], row, with_shared=True)
 
 
 def routed(options: argparse.Namespace) -> None:
@@ -53,9 +58,7 @@ def routed(options: argparse.Namespace) -> None:
         ours, floor = cell.checked_time("ours", fused_layer), cell.floor()
         return [cell.name, cell.tokens, *shown(ours, floor)], [ours / floor]
 
-    for weights in options.formats or [None]:
-        columns = [weights or options.dtype, "floor", "ours ÷ floor"]
-        print_table(columns, map(row, cells(options, weights)))
+    _print_each_format(options, ["floor", "ours ÷ floor"], row, with_shared=False)
 
 
 def layer(options: argparse.Namespace) -> None:
