@@ -45,7 +45,7 @@ class Tensors:
         """An int64 that depends on every bit of x and on where it stands. It is exact, so it does
         not depend on the device or on the order of the sums."""
         int32, int64 = self.framework.int32, self.framework.int64
-        bits = as_rows(x.detach()).contiguous().view(self.framework.int16)
+        bits = self._viewable(as_rows(x)).view(self.framework.int16)
         mixed = self.cast(bits, int32) * self.multipliers(bits.shape[1])
         sums = mixed.sum(1, dtype="int32" if self._is_early_paddle else int32)
         return self.cast(sums, int64).cumsum(0).sum()
@@ -53,11 +53,16 @@ class Tensors:
     def join_columns(self, fields: Sequence[Tensor]) -> Tensor:
         """The bytes of matrices of any dtypes, side by side."""
         uint8 = self.framework.uint8
-        return self.framework.concat([f.detach().contiguous().view(uint8) for f in fields], 1)
+        return self.framework.concat([self._viewable(f).view(uint8) for f in fields], 1)
 
     def columns(self, rows: Tensor, start: int, stop: int, dtype: Any) -> Tensor:
         """One of the matrices that `join_columns` was given."""
-        return self._from_bytes(rows[:, start:stop].contiguous(), dtype)
+        return self._from_bytes(self._viewable(rows[:, start:stop]), dtype)
+
+    def _viewable(self, tensor: Tensor) -> Tensor:
+        """In Paddle, a slice's view in elements of another size starts at the wrong address."""
+        tensor = tensor.detach().contiguous()
+        return tensor.clone() if getattr(tensor, "offset", 0) else tensor
 
     def _from_bytes(self, rows: Tensor, dtype: Any) -> Tensor:
         if self._is_early_paddle:
