@@ -1,18 +1,19 @@
 """Times a steady call of a sharded layer beside its bare collectives and the unsharded layer.
 
-    PADDLE_DISTRI_BACKEND=gloo python -m paddle.distributed.launch \\
+    PADDLE_DISTRI_BACKEND=gloo chrt --fifo 1 python -m paddle.distributed.launch \\
         --nproc_per_node 2 --master 127.0.0.1:6170 --host 127.0.0.1 scripts/time_ranks.py
 
 The bare collectives are those of one call, recorded and made again. They and the unsharded layer
 are timed apart, and also in a row, since gloo answers more slowly after any pause. All take turns.
-Figures are rank 0's, in microseconds. With few cores gloo often stalls for milliseconds, so there
-is a table for the 10th percentile beside that for the median.
+Figures are rank 0's, in microseconds. Without `chrt` and with few cores, gloo often stalls for
+milliseconds, so there is a table for the 10th percentile beside that for the median.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import time
 from collections.abc import Callable
 from functools import partial
@@ -29,6 +30,11 @@ Call = Callable[[], Any]
 
 COLLECTIVES = ("all_reduce", "all_gather", "scatter", "alltoall_single")
 CALLS_A_TURN = 10
+BATCHES = 50  # with one, its routing would decide the time, and its experts would stay in cache
+
+
+def on_each_in_turn(layer: Any, xs: list[Any]) -> Call:
+    return map(layer, itertools.cycle(xs)).__next__
 
 
 def bare_collectives(call: Call) -> list[Call]:
@@ -81,15 +87,16 @@ def main() -> None:
     dist.init_parallel_env()
     paddle.seed(0)
     layer: Any = FusedMoE(hidden, *sizes)
-    x = paddle.randn([tokens, hidden]).astype("bfloat16")
+    xs = paddle.randn([dist.get_world_size(), BATCHES, tokens, hidden]).astype("bfloat16")
 
     timings = {}
     paths = ("expert", None), ("tensor", None), ("all_to_all", tokens), ("all_to_all", None)
     with paddle.no_grad():
         for mode, most in paths:
-            call = partial(layer.shard(mode=mode, max_tokens_per_rank=most), x)
+            own = xs[dist.get_rank() if mode == "all_to_all" else 0].unbind()
+            call = on_each_in_turn(layer.shard(mode=mode, max_tokens_per_rank=most), own)
             call()
-            bare, whole = bare_collectives(call), partial(layer, x)
+            bare, whole = bare_collectives(call), on_each_in_turn(layer, own)
             label = f"{mode}, at most {most}" if most else mode
             timings[label] = microseconds([[call], bare, [whole], [whole, *bare]], options.turns)
     if dist.get_rank() == 0:

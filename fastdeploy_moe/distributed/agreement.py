@@ -77,22 +77,31 @@ def report_failure(ranks: Ranks, error: Exception) -> None:
             _gather_reports(ranks, {"error": text.encode("ascii", "replace").decode()})
 
 
-def open_call(ranks: Ranks, call: Call, message: Tensor, is_first: bool) -> Tensor:
-    """Makes the opening collective. A layer's first call reads the stamps on any device."""
-    opening, group = call.opening, ranks.group
-    if opening != _last_openings.get(group):
+def announce(ranks: Ranks, call: Call) -> None:
+    """Comes before a call's opening collective. In a steady call it sends nothing."""
+    group = ranks.group
+    if call.opening != _last_openings.get(group):
         stamps = _break_step(ranks, _ASKS_FOR_REPORTS - 1 - call.signature, "make another call")
         if len(set(stamps)) != 1:
             _compare(ranks, call.facts())
-        _last_openings[group] = opening
+        _last_openings[group] = call.opening
 
-    received = _send(ranks, opening, message)
-    if (opening.is_read or is_first) and len(set(_stamps(ranks, opening, received))) > 1:
-        if opening.is_read:
+
+def compare_stamps(ranks: Ranks, call: Call, stamps: list[int]) -> None:
+    if len(set(stamps)) > 1:
+        if call.opening.is_read:
             _compare(ranks, call.facts())
         else:
-            _send_blank_answers(ranks, opening)
+            _send_blank_answers(ranks, call.opening)
         raise ValueError("the ranks disagree about x or about the layer, or one of them has failed")
+
+
+def open_call(ranks: Ranks, call: Call, message: Tensor, reads: bool) -> Tensor:
+    """Makes the opening collective on a GPU, where a layer's first call `reads` the stamps."""
+    announce(ranks, call)
+    received = _send(ranks, call.opening, message)
+    if reads:
+        compare_stamps(ranks, call, _stamps(ranks, call.opening, received))
     return received
 
 

@@ -14,12 +14,12 @@ class Destinations:
     def __init__(self, shard: Shard) -> None:
         self._source, self.replicas = shard.rank, shard.replicas
         experts = range(shard.config.num_experts)
-        self._first_holders = np.array([shard.holders(expert)[0] for expert in experts])
+        # By id + 1. Ids that name no expert are clipped to either end.
+        self._first_holders = np.array([-1, *(shard.holders(e)[0] for e in experts), -1])
 
     def of(self, topk_idx: Array, batch_invariant: bool) -> Array:
         """Like topk_idx, with -1 for a slot that names no expert."""
-        known = (topk_idx >= 0) & (topk_idx < len(self._first_holders))
-        ranks = np.where(known, self._first_holders.take(topk_idx, mode="clip"), -1)
+        ranks: Array = self._first_holders.take(topk_idx + 1, mode="clip")
         for expert, holders in self.replicas.items():
             token, slot = np.nonzero(topk_idx == expert)
             # Each source starts at another replica, or short batches would all go to the first.
@@ -41,11 +41,14 @@ class Itinerary:
         self._topk_idx, self._slots = topk_idx, slots
 
         self.token_of_row: Array = token_of_row
-        self.rows_per_rank: Array = np.bincount(rank_of_row, minlength=ranks)
-        # [k,T], for moe_expert_reduce. A row answers all the slots that went to its rank, so only
-        # the first of them names it.
-        self.row_of_slot: Array = np.full(topk_idx.shape[::-1], -1, np.int32)
-        self.row_of_slot[slots.argmax(1), token_of_row] = np.arange(len(slots))
+        self.rows_per_rank: list[int] = np.bincount(rank_of_row, minlength=ranks).tolist()
+
+    def row_of_slot(self) -> Array:
+        """[k,T], for moe_expert_reduce. A row answers all the slots that went to its rank, so only
+        the first of them names it."""
+        rows = np.full(self._topk_idx.shape[::-1], -1, np.int32)
+        rows[self._slots.argmax(1), self.token_of_row] = np.arange(len(self._slots))
+        return rows
 
     def ids_of_rows(self) -> Array:
         """Only the experts that each row's destination is to compute. It may hold more of them."""

@@ -19,8 +19,9 @@ from ..layer.fitting import summary
 from ..layer.fused_moe import to_tensors
 from ..layer.sources import Source
 from ..layer.weights import PinnedWeight, to_array, to_tensor
+from . import cpu_calls, gpu_calls
 from .agreement import Facts, agreeing, report_failure
-from .calls import FixedCaller, RoutingCaller, SummingCaller, UncheckedCaller
+from .calls import UncheckedCaller
 from .placement import Placement
 from .ranks import Ranks
 from .shards import WIDTHS, Shard
@@ -276,7 +277,7 @@ class ShardedMoE(Layer):
         local, shard, caller = self.local, self.share, self._caller
         marks = local.expert_map, local.share_rank
         are_checked = all(getattr(mark, "is_checked", False) for mark in marks)
-        if caller and are_checked and caller.device == str(marks[0].place):
+        if caller and are_checked and caller.address == marks[0].data_ptr():
             return caller
         self._caller = None
         if shard.rank != self._ranks.rank:  # a pickle
@@ -284,10 +285,11 @@ class ShardedMoE(Layer):
         self._check_marks(self.own_parameters())  # which more than set_state_dict can change
         for mark in marks:
             Mark.adopt(mark).is_checked = True
+        calls = calls_on(marks[0].place)
         if shard.mode == "all_to_all":
-            kind: Any = FixedCaller if self.max_tokens_per_rank else RoutingCaller
+            kind = calls.FixedExchange if self.max_tokens_per_rank else calls.RoutedExchange
         else:
-            kind = SummingCaller if self.check_ranks else UncheckedCaller
+            kind = calls.Summing if self.check_ranks else UncheckedCaller
         self._caller = kind(local, shard, self._ranks, self._identity())
         return self._caller
 
@@ -298,6 +300,10 @@ class ShardedMoE(Layer):
                 f"x has {count_tokens(x)} tokens, but max_tokens_per_rank is {most}: "
                 "raise it on every rank, or set it to None for a long batch"
             )
+
+
+def calls_on(place: Any) -> Any:
+    return cpu_calls if place.is_cpu_place() else gpu_calls
 
 
 def _checked_max_tokens(value: Any, mode: str) -> int | None:

@@ -11,8 +11,6 @@ import paddle.distributed as dist
 
 from .._bindings import Tensor
 
-Traffic = list[list[int]]  # rank a sends traffic[a][b] rows to rank b
-
 
 class Ranks:
     """A process group, held by its id so that a layer can be copied and pickled."""
@@ -51,42 +49,23 @@ class Ranks:
             self._talk(dist.all_reduce, tensor)
         return tensor
 
-    def gather(self, vector: Tensor) -> Tensor:
-        """All ranks' vectors, end to end."""
-        vectors = paddle.empty([self.count * vector.shape[0]], vector.dtype)
+    def gather(self, vector: Tensor, vectors: Tensor = None) -> Tensor:
+        """All ranks' vectors, end to end, in `vectors` or in a new tensor."""
+        if vectors is None:
+            vectors = paddle.empty([self.count * vector.shape[0]], vector.dtype)
         self._talk(dist.all_gather, vectors, vector)
         return vectors
 
+    def scatter(self, tensor: Tensor, parts: list[Tensor] | None, source: int) -> None:
+        """Each rank's tensor gets its one of the `parts`, which only the source gives."""
+        self._talk(dist.scatter, tensor, parts, src=self._members[source])
+
     def exchange_evenly(self, rows: Tensor) -> Tensor:
-        return self.exchange(rows, [[rows.shape[0] // self.count] * self.count] * self.count)
+        sizes = [rows.shape[0] // self.count] * self.count
+        return self.exchange(rows, sizes, sizes)
 
-    def exchange(self, rows: Tensor, traffic: Traffic) -> Tensor:
-        """All-to-all. The rows that leave and those that arrive are in order of rank."""
-        rank = self.rank
-        if self.group.backend == "GLOO":
-            return self._scatter_in_turn(_split(rows, traffic[rank]), traffic)
-        return self._all_to_all(rows, traffic[rank], [sent[rank] for sent in traffic])
-
-    def _scatter_in_turn(self, parts: list[Tensor], traffic: Traffic) -> Tensor:
-        """gloo has no all-to-all, and its send and recv cannot make one.
-
-        Paddle matches them by how many operations each side has made in the group, so a transfer
-        between two ranks puts them out of step with a third. A scatter keeps all ranks in step,
-        at the price of padding its parts to one size.
-        """
-        rank = self.rank
-        own, arrived = parts[rank], []
-        for source, sent in enumerate(traffic):
-            if longest := max(sent[:source] + sent[source + 1 :]):
-                buffer, padded = paddle.empty([longest, own.shape[1]], own.dtype), None
-                if source == rank:
-                    padded = [buffer if part is own else _pad(part, longest) for part in parts]
-                self._talk(dist.scatter, buffer, padded, src=self._members[source])
-            if sent[rank]:
-                arrived.append(own if source == rank else _first(buffer, sent[rank]))
-        return _join(*arrived) if arrived else own
-
-    def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """All-to-all, which gloo lacks. The rows that leave and arrive are in order of rank."""
         # Earlier releases of Paddle raise on an empty part, so a spare row stands for each.
         if not all(sent):
             rows = _join(*(_pad(part, 1) for part in _split(rows, sent)))
@@ -116,10 +95,6 @@ class Ranks:
 
 def _split(rows: Tensor, sizes: list[int]) -> list[Tensor]:
     return [rows[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
-
-
-def _first(rows: Tensor, count: int) -> Tensor:
-    return rows if count == rows.shape[0] else rows[:count]
 
 
 def _pad(rows: Tensor, count: int) -> Tensor:

@@ -1,6 +1,7 @@
 """What one rank computes between the collectives of a call, in Paddle or in PyTorch.
 
-Nothing here reads a tensor on the host, so after one call a CUDA graph can hold it.
+Nothing here reads a tensor on the host, so after one call a CUDA graph can hold it. On the CPU,
+`cpu_calls.py` takes over the messages and the outputs.
 
 Each message carries its rank's stamp, a number that sums up the layer and the call. If the stamps
 differ, the ranks do not belong together, and the output must not pass for an answer.
@@ -111,13 +112,11 @@ class SummedWork(Work):
         values = self.tensors.cast(part, self.framework.float32).flatten()
         return self.framework.concat([values, stamps])
 
-    def output(self, total: Tensor, part: Tensor, is_checked: bool = False) -> Tensor:
-        """From the sum of all messages. `is_checked` says that the host has compared the stamps."""
+    def output(self, total: Tensor, part: Tensor) -> Tensor:
+        """From the sum of all messages."""
         if not count_tokens(part):
             return part
-        output = total[: -self.ranks]
-        if not is_checked:
-            output = self.nan_unless_equal(total[-self.ranks :], output)
+        output = self.nan_unless_equal(total[-self.ranks :], total[: -self.ranks])
         return self.tensors.cast(output, part.dtype).reshape(part.shape)
 
 
@@ -147,14 +146,18 @@ class ExchangedWork(Work):
             topk_idx = cast(topk_idx.clip(-1, len(self._nowhere)), framework.int32)
         return self.tensors.join_columns([topk_idx, cast(topk_weight, framework.float32), x])
 
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, *, is_common: bool) -> Tensor:
+        """This rank's experts on rows that have arrived. `is_common`: all ranks have these rows."""
+        ids = self.own_slots(ids) if is_common else ids
+        return self.local._routed_output(x, ids, weights, self.local.expert_map, None)
+
     def compute(self, rows: Tensor, like: Tensor, top_k: int, *, is_common: bool = False) -> Tensor:
-        """This rank's experts on packed rows. `is_common` says that all ranks have these rows."""
-        columns, framework, local = self.tensors.columns, self.framework, self.local
+        """`experts`, on packed rows."""
+        columns, framework = self.tensors.columns, self.framework
         ids = columns(rows, 0, 4 * top_k, framework.int32)
         weights = columns(rows, 4 * top_k, 8 * top_k, framework.float32)
         x = columns(rows, 8 * top_k, rows.shape[1], like.dtype)
-        ids = self.own_slots(ids) if is_common else ids
-        return local._routed_output(x, ids, weights, local.expert_map, None).detach()
+        return self.experts(x, ids, weights, is_common=is_common).detach()
 
     def message(
         self, x: Tensor, topk_idx: Tensor, topk_weight: Tensor, max_tokens: int, signature: int
@@ -174,20 +177,16 @@ class ExchangedWork(Work):
         rows = messages.reshape([self.ranks, -1])[:, STAMP_BYTES:].contiguous()
         return self.compute(rows.reshape([-1, row_bytes(like, top_k)]), like, top_k, is_common=True)
 
-    def output(
-        self, messages: Tensor, answers: Tensor, home: Tensor, is_checked: bool = False
-    ) -> Tensor:
-        """From each rank's answers to this one. See `SummedWork.output` for `is_checked`."""
+    def output(self, messages: Tensor, answers: Tensor, home: Tensor) -> Tensor:
+        """From each rank's answers to this one."""
         tensors, float32, tokens = self.tensors, self.framework.float32, count_tokens(home)
         if not tokens:
             return home
         routed = tensors.cast(answers, float32).reshape([self.ranks, -1, home.shape[-1]]).sum(0)
         output = tensors.cast(home, float32) + routed[:tokens].reshape(home.shape)
-        if not is_checked:
-            by_rank = messages.reshape([self.ranks, -1])
-            stamps = tensors.columns(by_rank, 0, STAMP_BYTES, self.framework.int32)
-            output = self.nan_unless_equal(stamps.flatten(), output)
-        return tensors.cast(output, home.dtype)
+        by_rank = messages.reshape([self.ranks, -1])
+        stamps = tensors.columns(by_rank, 0, STAMP_BYTES, self.framework.int32)
+        return tensors.cast(self.nan_unless_equal(stamps.flatten(), output), home.dtype)
 
 
 def row_bytes(x: Tensor, top_k: int) -> int:

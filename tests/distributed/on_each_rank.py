@@ -19,7 +19,7 @@ from support.ranks import free_port
 from support.stored import StoredItem, unpack
 
 from fastdeploy_moe import FusedMoE
-from fastdeploy_moe.distributed import agreement, balanced_placement, calls
+from fastdeploy_moe.distributed import agreement, balanced_placement, cpu_calls, gpu_calls
 from fastdeploy_moe.distributed.ranks import Ranks
 
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
@@ -44,6 +44,34 @@ def process_group():
     yield
     if RANKS > 1:
         dist.barrier()
+
+
+def alltoall_single(*, out_tensor, in_tensor, in_split_sizes, out_split_sizes, group):
+    """gloo has no such collective, so this one is made of all-gathers."""
+    assert in_tensor.shape[0] == sum(in_split_sizes) and all(in_split_sizes)
+    assert out_tensor.shape[0] == sum(out_split_sizes) and all(out_split_sizes)
+    everything = []
+    parts = np.split(array(in_tensor), np.cumsum(in_split_sizes)[:-1])
+    dist.all_gather_object(everything, parts, group)
+    assert [len(parts[RANK]) for parts in everything] == out_split_sizes
+    out_tensor.copy_(tensor(np.concatenate([parts[RANK] for parts in everything])), True)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The ranks make a GPU's calls, on CPU tensors."""
+    monkeypatch.setattr("fastdeploy_moe.distributed.layer.calls_on", lambda place: gpu_calls)
+    stand_in = mock.create_autospec(dist.alltoall_single, side_effect=alltoall_single)
+    monkeypatch.setattr(dist, "alltoall_single", stand_in)
+
+
+@pytest.fixture(params=["cpu", "gpu"][: 1 + (RANKS in (2, 3))])
+def each_devices_calls(request):
+    if request.param == "gpu":
+        request.getfixturevalue("as_on_a_gpu")
+
+
+on_each_device = pytest.mark.usefixtures("each_devices_calls")
 
 
 def make_layer(width=50, seed=0, **options):
@@ -77,6 +105,7 @@ def expert_bytes(layer):
     return sum(p._holder_size() for name, p in layer.named_parameters() if "proj" in name)
 
 
+@on_each_device
 @each_path
 @pytest.mark.parametrize(
     ("dtype", "options"),
@@ -136,6 +165,7 @@ def test_a_split_that_breaks_a_quantised_block_is_refused():
         layer.shard(mode="tensor").quantize("weight_only_int8")
 
 
+@on_each_device
 @each_path
 @pytest.mark.parametrize("ids", [[0, 0], [4, -1], [-1, -1], [0, 4]])
 def test_ranks_that_receive_no_tokens(mode, most, ids):
@@ -147,6 +177,7 @@ def test_ranks_that_receive_no_tokens(mode, most, ids):
     assert_agree(layer.shard(mode=mode, max_tokens_per_rank=most), layer, x, **routing)
 
 
+@on_each_device
 @each_path
 def test_a_nan_reaches_no_other_token(mode, most):
     sharded, x = make_layer().shard(mode=mode, max_tokens_per_rank=most), array(tokens(mode))
@@ -228,6 +259,7 @@ def test_shards_stored_by_an_earlier_release(mode, tmp_path):
     item.assert_same_output(restored)
 
 
+@on_each_device
 @each_path
 @pytest.mark.filterwarnings("ignore:amp_guard can only")
 def test_amp_casts_x_and_nothing_else(mode, most):
@@ -242,6 +274,7 @@ def test_amp_casts_x_and_nothing_else(mode, most):
     assert_rows_close(array(output), array(expected))
 
 
+@on_each_device
 @each_path
 def test_backward_and_export_are_refused(mode, most, tmp_path):
     sharded = make_layer().shard(mode=mode, max_tokens_per_rank=most)
@@ -291,6 +324,7 @@ def test_load_counts_give_a_placement(mode):
     assert_agree(balanced, layer, x)
 
 
+@on_each_device
 @with_others
 @pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize(
@@ -312,6 +346,7 @@ def test_replicas_compute_each_slot_once(mode, most, batch_invariant, tmp_path):
         assert_same_bits(array(sharded(tensor(array(x)[3:]))), array(sharded(x))[3:])
 
 
+@on_each_device
 @each_path
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 def test_one_strided_token_of_an_odd_size(mode, most, dtype):
@@ -326,6 +361,17 @@ def test_one_strided_token_of_an_odd_size(mode, most, dtype):
     )
 
 
+@on_each_device
+@each_path
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_arguments_that_are_slices_of_a_batch(mode, most, dtype):
+    layer, batch = make_layer(dtype=dtype.name), tokens("expert", 9, dtype)
+    sharded, (ids, weights) = layer.shard(mode=mode, max_tokens_per_rank=most), layer.route(batch)
+    x = batch[2:4] if RANK == LAST else tensor(array(batch)[2:4])
+    assert_agree(sharded, layer, x)
+    assert_agree(sharded, layer, x, topk_idx=ids[2:4], topk_weight=weights[2:4])
+
+
 def test_load_counts_skip_negative_ids_and_refuse_large_ones():
     layer = make_layer()
     assert layer.expert_load(tensor(ints([[4, -1], [4, 0]]))).tolist() == [1, 0, 0, 0, 2]
@@ -338,38 +384,42 @@ def test_a_token_travels_once_to_each_rank_that_it_needs():
     sharded = make_layer().shard(mode="all_to_all")
     # Experts 0 and 1 are on the first rank, and expert 4 is on the last.
     ids = tensor(ints([[0, 1], [1, 4], [-1, -1]]))
-    with mock.patch.object(
-        Ranks, "exchange", autospec=True, side_effect=Ranks.exchange
-    ) as exchange:
+    with mock.patch.object(cpu_calls, "_exchange", side_effect=cpu_calls._exchange) as exchange:
         sharded(tokens("expert", 3), topk_idx=ids, topk_weight=paddle.ones([3, 2]))
-    (rows, traffic), back = (call.args[1:] for call in exchange.call_args_list)
+    (rows, traffic), (answers, _) = (call.args[2:] for call in exchange.call_args_list)
     assert traffic == [[2, *[0] * (RANKS - 2), 1]] * RANKS
-    assert array(rows).nbytes == 3 * (2 * HIDDEN + 8 * 2)
-    assert array(back[0]).nbytes == {0: 2, LAST: 1}.get(RANK, 0) * RANKS * 2 * HIDDEN
+    assert rows.nbytes == 3 * (2 * HIDDEN + 8 * 2)
+    assert answers.nbytes == {0: 2, LAST: 1}.get(RANK, 0) * RANKS * 2 * HIDDEN
 
 
-@with_others
-@pytest.mark.parametrize(("most", "ids"), [(None, [0, 0]), (None, [4, 2]), (48, [4, 2])])
-def test_the_all_to_all_that_nccl_would_use(most, ids, monkeypatch):
-    """gloo has no such collective, so this one is made of an all-gather."""
+@with_a_few
+@each_path
+def test_an_output_outlives_later_calls(mode, most):
+    sharded, x = make_layer().shard(mode=mode, max_tokens_per_rank=most), tokens("expert", 2)
+    output = sharded(x)
+    before = array(output)
+    sharded(-x)
+    assert_same_bits(array(output), before)
 
-    def alltoall_single(*, out_tensor, in_tensor, in_split_sizes, out_split_sizes, group):
-        assert in_tensor.shape[0] == sum(in_split_sizes) and all(in_split_sizes)
-        assert out_tensor.shape[0] == sum(out_split_sizes) and all(out_split_sizes)
-        everything = []
-        parts = np.split(array(in_tensor), np.cumsum(in_split_sizes)[:-1])
-        dist.all_gather_object(everything, parts, group)
-        assert [len(parts[RANK]) for parts in everything] == out_split_sizes
-        out_tensor.copy_(tensor(np.concatenate([parts[RANK] for parts in everything])), True)
 
-    monkeypatch.setattr(
-        dist,
-        "alltoall_single",
-        mock.create_autospec(dist.alltoall_single, side_effect=alltoall_single),
-    )
-    monkeypatch.setattr(dist.communication.group.Group, "backend", "NCCL")
-    test_ranks_that_receive_no_tokens("all_to_all", most, ids)
-    assert dist.alltoall_single.called
+@with_a_few
+@each_path
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_sum_past_the_range_of_float16_is_infinite(mode, most):
+    layer = make_layer(dtype="float16")
+    layer.down_proj_bias.set_value(np.full(layer.down_proj_bias.shape, 40_000, FP16))
+    sharded = layer.shard(mode=mode, max_tokens_per_rank=most)
+    output = sharded(tokens("expert", 1, FP16), tensor(ints([[0, 4]])), paddle.ones([1, 2]))
+    assert np.isposinf(array(output)).all()
+
+
+@with_a_few
+@on_each_device
+@each_path
+def test_a_negative_id_is_skipped_whatever_its_low_bits(mode, most):
+    layer, ids = make_layer(), tensor(np.array([[4, -(2**32)]]))
+    sharded = layer.shard(mode=mode, max_tokens_per_rank=most)
+    assert_agree(sharded, layer, tokens("expert", 1), topk_idx=ids, topk_weight=paddle.ones([1, 2]))
 
 
 @with_others
@@ -402,12 +452,6 @@ def traffic():
 
     with mock.patch.object(Ranks, "_talk", logged):
         yield log
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    """The ranks read no stamps in a steady call."""
-    monkeypatch.setattr(calls, "is_free_to_read", lambda place: False)
 
 
 @with_a_few
@@ -445,9 +489,20 @@ def test_a_steady_call_on_a_gpu_reads_nothing(mode, most):
     sharded = layer.shard(mode=mode, placement=placement, max_tokens_per_rank=most)
     sharded(tokens(mode, 2 if most else 9))
     x = tokens(mode)
-    with contextlib.ExitStack() as patches:
+    patches = contextlib.ExitStack()
+
+    def refuse_reads():
         for name in ("numpy", "item", "tolist", "cpu", "__bool__", "__int__", "__array__"):
             patches.enter_context(mock.patch.object(paddle.Tensor, name, side_effect=OSError(name)))
+
+    def exchange_with_reads(**arguments):
+        patches.close()
+        alltoall_single(**arguments)
+        refuse_reads()
+
+    dist.alltoall_single.side_effect = exchange_with_reads
+    with patches:
+        refuse_reads()
         output = sharded(x)
     assert_rows_close(array(output), array(layer(x)))
 
