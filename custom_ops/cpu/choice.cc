@@ -100,12 +100,13 @@ void explain_gemms(const Choice& choice, std::ostream& text) {
   const ExpertWeights& weights = *choice.weights;
   const Isa isa = choice.path->kernels->isa;
   const Arithmetic arithmetic = choose_arithmetic(isa, weights.format, weights.dtype);
+  const bool is_dense = weights.format == WeightFormat::kDense;
   const auto kernel_of = [&](const Projection& matrix) {
     if (matrix.layout == WeightLayout::kKN) return "[K,N] GEMM";
+    if (is_dense) return explain(choose_dense_nk_kernel(isa, choice.most_rows));
     return explain(choose_nk_kernel(isa, arithmetic, weight_bits(weights), choice.most_rows,
                                     choice.batch_invariant));
   };
-  const bool is_dense = weights.format == WeightFormat::kDense;
   text << "; " << (is_dense ? name_of(weights.dtype) : describe(weights.format).name)
        << " weights in " << explain(arithmetic) << "; " << kernel_of(weights.up_gate) << ", then "
        << kernel_of(weights.down) << ", for the largest block, of " << choice.most_rows << " row(s)"

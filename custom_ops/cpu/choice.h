@@ -41,12 +41,22 @@ constexpr Arithmetic choose_arithmetic(Isa isa, WeightFormat format, DType dtype
 // The kernels for [N,K] weights, from the fewest rows to the most. [K,N] has only one.
 enum class NkKernel {
   kGemv,      // vectors run along K: the plainest stream, but an order of summation of its own
-  kStreamed,  // weights are transposed in registers, and used at once
-  kPacked,    // weights are transposed and decoded into the L1 cache, once for all rows
+  kStreamed,  // weights go from memory straight into the micro-kernel
+  kPacked,    // weights are rearranged and decoded into the L1 cache, once for all rows
 };
 
-// Below, `bits` is the size of a weight. The GEMV scales each row's sums at every step, so it stops
-// paying sooner where steps are short or arithmetic is already the limit.
+// Dense weights have no GEMV, and stream while one micro-kernel holds all rows.
+MOE_INLINE constexpr int most_dense_streamed_rows(Isa isa) {
+  return isa.accumulators / kSpanLanes * (isa.lanes / kSpanLanes);
+}
+
+MOE_INLINE constexpr NkKernel choose_dense_nk_kernel(Isa isa, int64_t rows) {
+  return rows <= most_dense_streamed_rows(isa) ? NkKernel::kStreamed : NkKernel::kPacked;
+}
+
+// The rest is for quantised weights, and `bits` is the size of a weight. The GEMV scales each row's
+// sums at every step, so it stops paying sooner where steps are short or arithmetic is already the
+// limit.
 MOE_INLINE constexpr int most_gemv_rows(Isa isa, Arithmetic arithmetic, int bits) {
   if (isa.lanes >= 16) return bits == 4 ? 2 : 4;
   return arithmetic == Arithmetic::kInt16 ? 1 : 2;
@@ -54,21 +64,19 @@ MOE_INLINE constexpr int most_gemv_rows(Isa isa, Arithmetic arithmetic, int bits
 
 // One vector of columns streams best. Two are needed if one chain of multiplications cannot keep
 // up with memory, or if a broadcast is an instruction of its own.
-MOE_INLINE constexpr int streamed_vectors(Isa isa, Arithmetic arithmetic, int bits) {
-  const int bits_a_step = arithmetic == Arithmetic::kFloat32 ? bits : 2 * bits;
-  return isa.lanes >= 16 && (arithmetic == Arithmetic::kInt16 || bits_a_step == 32) ? 1 : 2;
+MOE_INLINE constexpr int streamed_vectors(Isa isa, Arithmetic arithmetic) {
+  return isa.lanes >= 16 && arithmetic == Arithmetic::kInt16 ? 1 : 2;
 }
 
 // As many as have registers for their accumulators beside the transposed weights.
-MOE_INLINE constexpr int most_streamed_rows(Isa isa, Arithmetic arithmetic, int bits) {
-  return (isa.lanes >= 16 ? 12 : 8) / streamed_vectors(isa, arithmetic, bits);
+MOE_INLINE constexpr int most_streamed_rows(Isa isa, Arithmetic arithmetic) {
+  return (isa.lanes >= 16 ? 12 : 8) / streamed_vectors(isa, arithmetic);
 }
 
 MOE_INLINE constexpr NkKernel choose_nk_kernel(Isa isa, Arithmetic arithmetic, int bits,
                                                int64_t rows, bool batch_invariant) {
   if (!batch_invariant && rows <= most_gemv_rows(isa, arithmetic, bits)) return NkKernel::kGemv;
-  return rows <= most_streamed_rows(isa, arithmetic, bits) ? NkKernel::kStreamed
-                                                           : NkKernel::kPacked;
+  return rows <= most_streamed_rows(isa, arithmetic) ? NkKernel::kStreamed : NkKernel::kPacked;
 }
 
 // What a tile may hold of the L2 cache, and so a bound on its accumulators.

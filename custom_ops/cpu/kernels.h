@@ -11,11 +11,19 @@ inline constexpr int kCacheLine = 64;
 inline constexpr int kColumnUnit = 64;
 inline constexpr int kMaxBlockRows = 192;
 
+// Shuffles are cheapest within a span of 128 bits, and a load can repeat one for nothing.
+inline constexpr int kSpanLanes = 4;
+
 // Limits on Gemm::k_block, for [K,N] and for [N,K] weights.
 inline constexpr int kMaxKnDepth = 128;
 inline constexpr int kNkDepthUnit = 512;  // k_block is a multiple
 inline constexpr int kMaxNkDepth = 8192;
 inline constexpr int kMaxPackedInputs = 256 << 10;  // with [N,K]: rows times k_block
+
+struct Interval {
+  int64_t first;
+  int count;
+};
 
 // One tile: some rows of one expert times a range of its matrix's columns, plus the bias.
 struct Gemm {
@@ -43,6 +51,17 @@ struct Gemm {
   MOE_INLINE int64_t column_of(int half, int64_t offset) const {
     return half * (matrix.outputs / 2) + first_column + offset;
   }
+  // For dense [N,K] weights.
+  template <class T>
+  MOE_INLINE const T* weight_at(int half, int column, int64_t k) const {
+    return static_cast<const T*>(matrix.weight) +
+           (expert * matrix.outputs + column_of(half, column)) * matrix.inputs + k;
+  }
+  // The K block that follows. After the last, it is empty.
+  MOE_INLINE Interval block_after(Interval block) const {
+    const int64_t first = block.first + block.count, left = matrix.inputs - first;
+    return {first, static_cast<int>(left < k_block ? left : k_block)};
+  }
 };
 
 // One term of a token's output: result = earlier + weight * (a row of a GEMM).
@@ -57,7 +76,8 @@ struct Term {
 
 // What the choice of kernels needs to know of an instruction set.
 struct Isa {
-  int lanes;  // of 32 bits
+  int lanes;         // of 32 bits
+  int accumulators;  // the vectors that a micro-kernel keeps in registers
   // Whether an instruction multiplies two such values in each lane, and adds the products.
   bool has_bfloat16_dot;
   bool has_int16_dot;

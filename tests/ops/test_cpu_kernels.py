@@ -1,11 +1,11 @@
-"""What is particular to the CPU: int16 activations, and buffers that are used again."""
+"""What is particular to the CPU: int16 activations, orders of summing, and buffers that are used again."""
 
 import resource
 
 import numpy as np
 import pytest
-from support.checks import verify
-from support.problems import Problem
+from support.checks import assert_same_bits, verify
+from support.problems import BF16, FP16, FP32, Problem
 
 from fastdeploy_moe import reference
 
@@ -25,6 +25,19 @@ def test_an_outlier_that_the_weights_ignore_costs_no_accuracy(matrix_backend, to
     outliers = arguments["x"][::2, 7]
     outliers[:] = 2.0 ** (26 - np.arange(len(outliers)))
     verify(matrix_backend, "moe_experts", arguments)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize(("hidden", "width"), [(2600, 70), (45, 1100)])
+def test_dense_nk_kernels_give_the_same_bits(matrix_backend, hidden, width, dtype):
+    """From one streamed row to packed rows in several K blocks, with ragged slices and panels."""
+    problem = Problem(150, hidden, width, experts=1, top_k=1, dtype=dtype, layout="nk")
+    arguments = problem.arguments("moe_experts")
+    verify(matrix_backend, "moe_experts", arguments)
+    whole = matrix_backend.call("moe_experts", arguments)
+    for tokens in (1, 2, 3, 5, 7, 13, 24, 25):
+        few = {name: arguments[name][:tokens] for name in ("x", "topk_idx", "topk_weight")}
+        assert_same_bits(matrix_backend.call("moe_experts", arguments | few), whole[:tokens])
 
 
 def test_a_large_output_takes_the_pages_of_a_released_one(backend):

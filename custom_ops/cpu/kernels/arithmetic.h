@@ -9,6 +9,7 @@ namespace {
 
 constexpr Isa kIsa{
     kLanes,
+    kMicroRows * kMicroVectors,
 #ifdef MOE_HAS_BFLOAT16_PAIRS
     true,
 #else
@@ -37,6 +38,25 @@ struct FloatMath {
 
   // One step's inputs, in every lane.
   MOE_INLINE static Operand broadcast(const Scalar* from) { return splat(*from); }
+
+  // As many consecutive values as an operand has.
+  template <class T>
+  MOE_INLINE static Operand load_operand(const T* from) {
+    return load(from);
+  }
+
+  // One span's worth of values, in every span.
+  MOE_INLINE static Operand repeat_span(const float* from) { return load_span(from); }
+  MOE_INLINE static Operand repeat_span(const Float16* from) {
+    using Quads = uint64_t __attribute__((vector_size(sizeof(Shorts))));
+    return from_float16(Shorts(Quads{} + read<uint64_t>(from)));
+  }
+  MOE_INLINE static Operand repeat_span(const BFloat16* from) {
+    using Quads = uint64_t __attribute__((vector_size(sizeof(Words))));
+    const ShortPairs lane = kLaneNumbers<ShortPairs>;
+    return Floats(__builtin_shuffle(ShortPairs{}, ShortPairs(Quads{} + read<uint64_t>(from)),
+                                    lane / 8 * 8 + lane % 8 / 2 + lane % 2 * 2 * kLanes));
+  }
 
   // One step's rows of a [K,N] matrix, a column to a lane.
   template <class T>
@@ -70,6 +90,10 @@ struct BFloat16Math {
   MOE_INLINE static Operand broadcast(const Scalar* from) {
     return Operand(Words{} + read<uint32_t>(from));
   }
+
+  MOE_INLINE static Operand load_operand(const BFloat16* from) { return read<Operand>(from); }
+
+  MOE_INLINE static Operand repeat_span(const BFloat16* from) { return Operand(load_span(from)); }
 
   MOE_INLINE static void load_columns(const BFloat16* row, int64_t stride,
                                       Operand (&columns)[kMicroVectors]) {

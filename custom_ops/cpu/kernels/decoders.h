@@ -1,4 +1,4 @@
-// One decoder for each weight format that lies as [N,K]. A decoder has:
+// One decoder for each quantised format. A decoder has:
 //
 //   kFormat, kBits     its format, and the size of a weight
 //   kInterleaved       how many columns take turns in memory, kInterleavedRun inputs each
@@ -17,11 +17,6 @@
 namespace moe::cpu {
 namespace {
 
-struct Interval {
-  int64_t first;
-  int count;
-};
-
 using ScaleRow = float[kColumnUnit];
 
 // For the formats that store a column's weights together, in the order of K.
@@ -31,23 +26,6 @@ struct InOrder {
   static constexpr int kInterleaved = 1;
 
   MOE_INLINE static int input_of(int word, int i) { return word * (32 / kBits) + i; }
-};
-
-template <class T>
-struct DenseDecoder : InOrder<8 * sizeof(T)> {
-  static constexpr WeightFormat kFormat = WeightFormat::kDense;
-
-  template <class Math>
-  MOE_INLINE static typename Math::Operand operand(const Words* words, int k) {
-    const Words word = words[k * sizeof(T) / 4];
-    if constexpr (std::is_same_v<typename Math::Scalar, T>) {
-      return typename Math::Operand(word);
-    } else if constexpr (std::is_same_v<T, BFloat16>) {
-      return Floats(k % 2 ? word & 0xffff0000 : word << 16);
-    } else {
-      return from_float16(half_of(word, k % 2));
-    }
-  }
 };
 
 // As paddle.nn.quant.weight_quantize writes them: unsigned, and in each eight 16-bit values, field

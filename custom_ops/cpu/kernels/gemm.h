@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/corrections.h"
 #include "cpu/kernels/fp4_decoder.h"
+#include "cpu/kernels/gemm_dense_nk.h"
 #include "cpu/kernels/gemm_kn.h"
 #include "cpu/kernels/gemm_nk.h"
 
@@ -66,7 +67,7 @@ template <class T, class Body>
 MOE_INLINE void with_decoder(WeightFormat format, Body body) {
   switch (format) {
     case WeightFormat::kDense:
-      return body(DenseDecoder<T>{});
+      return;  // which needs none
     case WeightFormat::kInt8:
       return body(IntegerDecoder<WeightFormat::kInt8>{});
     case WeightFormat::kInt4:
@@ -90,6 +91,8 @@ void with_gemm(const ExpertWeights& weights, const Projection& matrix, Body body
       case WeightLayout::kKN:
         return body(type, GemmKn<T, MathFor<WeightFormat::kDense, T>>{});
       case WeightLayout::kNK:
+        if (weights.format == WeightFormat::kDense)
+          return body(type, GemmDenseNk<T, MathFor<WeightFormat::kDense, T>>{});
         return with_decoder<T>(weights.format, [&](auto decoder) {
           body(type, CheckedGemmNk<T, decltype(decoder)>{});
         });

@@ -79,12 +79,8 @@ class GemmKn {
     const int64_t steps =
         ceil_div(gemm.rows, kMicroRows) * panels * ceil_div(block.depth, Math::kDepth);
     prefetcher.spread<kStepBytes>(block.next_depth * run, steps);
-    // Also prefetch the next K block's inputs or, during the last, the results.
-    const int slices = panels * gemm.halves;
     RowPrefetcher row_prefetcher =
-        block.next_depth ? RowPrefetcher(gemm.inputs, end * sizeof(T), block.next_depth * sizeof(T),
-                                         slices, false)
-                         : RowPrefetcher(gemm.results, 0, gemm.result_bytes, slices, true);
+        RowPrefetcher::of<T>(gemm, {end, block.next_depth}, panels * gemm.halves);
 
     const auto multiply_panels = [&](int all_rows) MOE_INLINE_LAMBDA {
       for (int half = 0; half < gemm.halves; ++half) {

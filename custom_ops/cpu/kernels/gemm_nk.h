@@ -1,4 +1,4 @@
-// The GEMM with weights that lie as [N,K], dense or quantised.
+// The GEMM with quantised weights, which lie as [N,K].
 //
 //   for each K block:             pack the inputs
 //     for each panel of columns:  run the chosen kernel, which prefetches the next panel
@@ -17,7 +17,7 @@ class GemmNk {
   using Inputs = PackedInputs<Math>;
   static constexpr int kSlice = kSliceDepth<Math>;
   static constexpr int kGemvRows = most_gemv_rows(kIsa, Math::kArithmetic, Decoder::kBits);
-  static constexpr int kStreamedRows = most_streamed_rows(kIsa, Math::kArithmetic, Decoder::kBits);
+  static constexpr int kStreamedRows = most_streamed_rows(kIsa, Math::kArithmetic);
 
   // Offsets into the scratch memory, which starts with the kernel's own.
   struct Layout {
@@ -28,8 +28,7 @@ class GemmNk {
       scales = round_up(max(sizeof(typename Transposed::PackedSlice),
                             Gemv::scratch_bytes(depth, min(rows, kGemvRows))),
                         kCacheLine);
-      inputs =
-          scales + (kHasScales<Decoder> ? depth / kLeastGroupSize<Decoder> * sizeof(ScaleRow) : 0);
+      inputs = scales + depth / kLeastGroupSize<Decoder> * sizeof(ScaleRow);
       end = inputs + min<int64_t>(depth * rows, kMaxPackedInputs) / kSlice * sizeof(Inputs);
     }
   };
@@ -40,13 +39,11 @@ class GemmNk {
   // With Int16Math, adds up each row's votes from quantize().
   template <class T>
   static void multiply(const Gemm& gemm, double* votes) {
-    const int64_t depth = gemm.matrix.inputs;
-    const Layout layout(depth, gemm.rows);
+    const Layout layout(gemm.matrix.inputs, gemm.rows);
     char* scratch = static_cast<char*>(gemm.scratch);
     auto* inputs = reinterpret_cast<Inputs*>(scratch + layout.inputs);
-    for (int64_t k = 0; k < depth; k += gemm.k_block) {
-      const Interval block{k, static_cast<int>(min<int64_t>(gemm.k_block, depth - k))};
-      if (k == 0) prefetcher_at(gemm, block, gemm.first_column, 0).fetch(kLeadBytes);
+    for (Interval block = gemm.block_after({}); block.count; block = gemm.block_after(block)) {
+      if (block.first == 0) prefetcher_at(gemm, block, gemm.first_column, 0).fetch(kLeadBytes);
       pack_inputs<T>(gemm, block, inputs, votes);
       multiply_block(gemm, block, inputs, reinterpret_cast<ScaleRow*>(scratch + layout.scales));
     }
@@ -98,13 +95,11 @@ class GemmNk {
         if (column % kColumnUnit == 0) {
           if (block.first == 0)
             __builtin_memset(accumulators, 0, gemm.rows * kColumnUnit * sizeof(float));
-          if constexpr (kHasScales<Decoder>) {
-            const Interval groups{block.first >> shift, ((block.count - 1) >> shift) + 1};
-            Decoder::load_scales(gemm, groups, {first, min(left, kColumnUnit)}, scales);
-            const int filled = ((stored_depth<Decoder>(block.count) - 1) >> shift) + 1;
-            for (int g = groups.count; g < filled; ++g)
-              __builtin_memset(scales + g, 0, sizeof *scales);
-          }
+          const Interval groups{block.first >> shift, ((block.count - 1) >> shift) + 1};
+          Decoder::load_scales(gemm, groups, {first, min(left, kColumnUnit)}, scales);
+          const int filled = ((stored_depth<Decoder>(block.count) - 1) >> shift) + 1;
+          for (int g = groups.count; g < filled; ++g)
+            __builtin_memset(scales + g, 0, sizeof *scales);
         }
         kernel({weight_at(gemm, first, block.first), stride, left, block.count, accumulators,
                 reinterpret_cast<float*>(scales) + column % kColumnUnit, shift, segment},
@@ -144,13 +139,10 @@ class GemmNk {
     }
   }
 
-  MOE_INLINE static int group_shift([[maybe_unused]] const Projection& matrix) {
+  MOE_INLINE static int group_shift(const Projection& matrix) {
     constexpr int kOneGroup = 30;
-    if constexpr (kHasScales<Decoder>) {
-      const int64_t size = Decoder::group_size(matrix);
-      if (size < matrix.inputs) return __builtin_ctzll(size);
-    }
-    return kOneGroup;
+    const int64_t size = Decoder::group_size(matrix);
+    return size < matrix.inputs ? __builtin_ctzll(size) : kOneGroup;
   }
 
   MOE_INLINE static int segment_depth(const Projection& matrix) {
@@ -186,8 +178,7 @@ class GemmNk {
       return prefetcher_at(gemm, block, gemm.column_of(half, column), kLeadBytes);
     }
     if (half + 1 < gemm.halves) return prefetcher_at(gemm, block, gemm.column_of(half + 1, 0), 0);
-    block.first += block.count;
-    block.count = min<int64_t>(gemm.k_block, gemm.matrix.inputs - block.first);
+    block = gemm.block_after(block);
     if (block.count > 0) return prefetcher_at(gemm, block, gemm.first_column, 0);
     return {gemm.scratch, kCacheLine, 0};  // which stands still
   }

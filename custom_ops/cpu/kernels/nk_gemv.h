@@ -1,4 +1,4 @@
-// GemmKernel::kGemv: a few rows times [N,K] weights, which are read in the order of their
+// NkKernel::kGemv: a few rows times quantised weights, which are read in the order of their
 // addresses.
 //
 // A vector runs along K, and its lanes are added at the column's end. That order of summation is
@@ -105,16 +105,12 @@ class NkGemv {
             Words loaded{};
             __builtin_memcpy(&loaded, weights[v] + offset_of<Decoder>(0, k + s * kStepDepth, 0),
                              bytes);
-            asm("" : "+" MOE_VECTOR_REGISTER(loaded));  // or GCC loads it again for each field
-            words[s] = loaded;
+            words[s] = in_register(loaded);
           }
           MOE_UNROLL
           for (int part = 0; part < kParts; ++part) {
-            Floats scale{};
-            if constexpr (kHasScales<Decoder>) {
-              scale = scales_of<kLeastGroup>(panel, k + part * kLeastGroup,
-                                             column + v * kVectorColumns);
-            }
+            const Floats scale =
+                scales_of<kLeastGroup>(panel, k + part * kLeastGroup, column + v * kVectorColumns);
             MOE_UNROLL
             for (int row = 0; row < kRows; ++row)
               add_steps<kRows, kLeastGroup>(words, steps + row, part, scale, totals[row][v]);
@@ -199,11 +195,7 @@ class NkGemv {
         sum = multiply_add(weights, load_inputs(steps[s * kRows].operands[i / Math::kDepth]), sum);
       }
     }
-    if constexpr (kHasScales<Decoder>) {
-      total = multiply_add(__builtin_convertvector(sum, Floats), scale, total);
-    } else {
-      total += sum;
-    }
+    total = multiply_add(__builtin_convertvector(sum, Floats), scale, total);
   }
 };
 

@@ -1,4 +1,4 @@
-// What the kernels for [N,K] weights have in common: packed inputs, and panels of columns.
+// What the kernels for quantised weights have in common: packed inputs, and panels of columns.
 #pragma once
 
 #include "cpu/kernels/decoders.h"
@@ -40,7 +40,7 @@ struct Panel {
   int columns;     // up to the tile's edge, so more than a kernel takes unless it is the last
   int depth;
   float* accumulators;  // [rows, kColumnUnit]
-  // Quantised weights are summed in segments of K, and each sum is scaled and accumulated.
+  // Weights are summed in segments of K, and each sum is scaled and accumulated.
   const float* scales;  // [groups, kColumnUnit]
   int group_shift;      // from k to its group
   int segment;          // a power of two
@@ -49,9 +49,6 @@ struct Panel {
     return scales + (k >> group_shift) * kColumnUnit;
   }
 };
-
-template <class Decoder>
-constexpr bool kHasScales = Decoder::kFormat != WeightFormat::kDense;
 
 template <class Decoder>
 constexpr int kLeastGroupSize =

@@ -1,4 +1,4 @@
-// GemmKernel::kStreamed and kPacked: [N,K] weights go through the micro-kernel.
+// NkKernel::kStreamed and kPacked for quantised weights, which go through the micro-kernel.
 //
 // A panel is read in pieces, which are transposed in registers to put a column in each lane, and
 // then decoded. Both kernels add the same terms in the same order.
@@ -11,29 +11,23 @@
 namespace moe::cpu {
 namespace {
 
-// The micro-kernel on the segment of K that starts at `first`. Without scales there is only one.
-template <class Math, bool kScaled, int kRows, int kVectors>
+// The micro-kernel on the segment of K that starts at `first`.
+template <class Math, int kRows, int kVectors>
 struct Segment : MicroKernel<Math, kRows, kVectors> {
-  MOE_INLINE Segment(const Panel& panel, const PackedInputs<Math>* inputs, unsigned first) {
-    this->for_each_accumulator([&](auto& sum, int row, int v) MOE_INLINE_LAMBDA {
-      if constexpr (kIsInteger<Math>) {
+  MOE_INLINE Segment(const PackedInputs<Math>* inputs, unsigned first) {
+    if constexpr (kIsInteger<Math>) {
+      this->for_each_accumulator([&](Ints& sum, int row, int) MOE_INLINE_LAMBDA {
         sum = Ints{} + inputs[row].group_at(first).offset;
-      } else if constexpr (!kScaled) {
-        sum = load(panel.accumulators + row * kColumnUnit + v * kLanes);
-      }
-    });
+      });
+    }
   }
 
   MOE_INLINE void finish(const Panel& panel, const PackedInputs<Math>* inputs, int first) {
     this->for_each_accumulator([&](auto& sum, int row, int v) MOE_INLINE_LAMBDA {
       float* to = panel.accumulators + row * kColumnUnit + v * kLanes;
-      Floats total = __builtin_convertvector(sum, Floats);
-      if constexpr (kScaled) {
-        Floats scale = load(panel.scales_at(first) + v * kLanes);
-        if constexpr (kIsInteger<Math>) scale *= inputs[row].group_at(first).scale;
-        total = multiply_add(total, scale, load(to));
-      }
-      store(to, total);
+      Floats scale = load(panel.scales_at(first) + v * kLanes);
+      if constexpr (kIsInteger<Math>) scale *= inputs[row].group_at(first).scale;
+      store(to, multiply_add(__builtin_convertvector(sum, Floats), scale, load(to)));
     });
   }
 };
@@ -42,7 +36,7 @@ constexpr int kUnrolledSteps = 4;
 constexpr int kMaxPace = 2 * kPackedVectors * sizeof(Words);  // bytes prefetched in that many steps
 
 // Multiplies kRows rows by a slice of packed weights. All formats of one arithmetic use this.
-template <class Math, bool kScaled, int kRows>
+template <class Math, int kRows>
 [[gnu::noinline]] void multiply_slice(const Panel& whole_panel, Interval slice, int first_row,
                                       const typename Math::Operand* weights,
                                       const PackedInputs<Math>* inputs,
@@ -54,9 +48,8 @@ template <class Math, bool kScaled, int kRows>
   inputs += first_row;
   int64_t k = 0;
   do {
-    const int first = slice.first + k,
-              end = kScaled ? min<int>(k + panel.segment, slice.count) : slice.count;
-    Segment<Math, kScaled, kRows, kPackedVectors> segment(panel, inputs, first);
+    const int first = slice.first + k, end = min<int>(k + panel.segment, slice.count);
+    Segment<Math, kRows, kPackedVectors> segment(inputs, first);
     do {
       prefetcher.burst<kMaxPace>(pace);
       MOE_UNROLL
@@ -65,7 +58,7 @@ template <class Math, bool kScaled, int kRows>
       }
     } while (k < end);
     segment.finish(panel, inputs, first);
-  } while (kScaled && k < slice.count);
+  } while (k < slice.count);
   shared_prefetcher = prefetcher;
 }
 
@@ -73,9 +66,8 @@ template <class Decoder, class Math>
 class NkTransposed {
   using Operand = typename Math::Operand;
   using Inputs = PackedInputs<Math>;
-  static constexpr bool kScaled = kHasScales<Decoder>;
   static constexpr int kSlice = kSliceDepth<Math>;
-  static constexpr int kStreamedVectors = streamed_vectors(kIsa, Math::kArithmetic, Decoder::kBits);
+  static constexpr int kStreamedVectors = streamed_vectors(kIsa, Math::kArithmetic);
 
   // A piece has a whole cache line of each column where that leaves enough registers.
   static constexpr int kPieceWords = kLanes < 16                                   ? 4
@@ -99,7 +91,7 @@ class NkTransposed {
     const auto inputs_at = [=](unsigned k)
                                MOE_INLINE_LAMBDA { return all_inputs + k / kSlice * kRows; };
     unsigned first = 0;
-    Segment<Math, kScaled, kRows, kStreamedVectors> segment(panel, all_inputs, first);
+    Segment<Math, kRows, kStreamedVectors> segment(all_inputs, first);
     // Integer sums are exact in any order, so a second chain can hide the multiplier's latency.
     // Only the small pieces of 4-bit weights leave the registers for many.
     constexpr int kEnoughChains = kLanes >= 16 && Decoder::kBits == 4 ? 8 : 4;
@@ -126,12 +118,12 @@ class NkTransposed {
           kTwoChains&& i % 4 ? second.step(weights, input_at) : segment.step(weights, input_at);
         }
         const unsigned end = k + part + kPartDepth;
-        if (end < depth && (!kScaled || end & segment_mask)) continue;
+        if (end < depth && end & segment_mask) continue;
         if constexpr (kTwoChains) segment.add(std::exchange(second, {}));
         segment.finish(panel, inputs_at(first), first);
         if (end >= depth) return;
         first = end;
-        segment = {panel, inputs_at(first), first};
+        segment = {inputs_at(first), first};
       }
     }
   }
@@ -157,8 +149,8 @@ class NkTransposed {
         }
       }
       for_each_micro_tile<kPackedRows>(0, rows, [&](int row, auto count) MOE_INLINE_LAMBDA {
-        multiply_slice<Math, kScaled, count>(panel, slice, row, reinterpret_cast<Operand*>(packed),
-                                             inputs, prefetcher, pace);
+        multiply_slice<Math, count>(panel, slice, row, reinterpret_cast<Operand*>(packed), inputs,
+                                    prefetcher, pace);
       });
     }
   }

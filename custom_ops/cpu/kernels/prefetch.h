@@ -12,6 +12,11 @@ constexpr int kLeadBytes = 8 << 10;
 
 constexpr int kPageBytes = 4 << 10, kPageLeadBytes = 4 * kLeadBytes;
 
+// The address may lie past the array.
+MOE_INLINE void prefetch(const void* array, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(array) + bytes));
+}
+
 // Has an address translated well before a stream reaches its page, so that the stream never stops.
 // On small pages, that is worth a fifth of the speed.
 MOE_INLINE void touch_page(const void* address) { __builtin_prefetch(address, 0, 2); }
@@ -79,13 +84,13 @@ class WeightPrefetcher {
 // Prefetches the same bytes of many rows, a slice at a time.
 class RowPrefetcher {
  public:
-  MOE_INLINE RowPrefetcher(const void* const* rows, int64_t first, int64_t bytes, int slices,
-                           bool to_write)
-      : rows_(rows),
-        at_(first),
-        end_(first + bytes),
-        slice_(round_up(ceil_div(bytes, slices), kCacheLine)),
-        to_write_(to_write) {}
+  // For the inputs to the next K block or, if that is empty, for the results.
+  template <class T>
+  MOE_INLINE static RowPrefetcher of(const Gemm& gemm, Interval next, int slices) {
+    constexpr int64_t kSize = sizeof(T);
+    if (next.count) return {gemm.inputs, next.first * kSize, next.count * kSize, slices, false};
+    return {gemm.results, 0, gemm.result_bytes, slices, true};
+  }
 
   MOE_INLINE void fetch_slice(int first_row, int rows) const {
     for (int64_t at = at_; at < min(at_ + slice_, end_); at += kCacheLine) {
@@ -99,6 +104,14 @@ class RowPrefetcher {
   MOE_INLINE void next_slice() { at_ += slice_; }
 
  private:
+  MOE_INLINE RowPrefetcher(const void* const* rows, int64_t first, int64_t bytes, int slices,
+                           bool to_write)
+      : rows_(rows),
+        at_(first),
+        end_(first + bytes),
+        slice_(round_up(ceil_div(bytes, slices), kCacheLine)),
+        to_write_(to_write) {}
+
   const void* const* rows_;
   int64_t at_, end_, slice_;
   bool to_write_;

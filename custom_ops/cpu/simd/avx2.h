@@ -49,6 +49,10 @@ MOE_INLINE Words load_halves(const void* low, const void* high) {
   return Words(_mm256_set_m128i(read<__m128i>(high), read<__m128i>(low)));
 }
 
+MOE_INLINE Floats load_span(const void* from) {
+  return Floats(_mm256_broadcastsi128_si256(read<__m128i>(from)));
+}
+
 MOE_INLINE Floats from_float16(Shorts values) { return _mm256_cvtph_ps(__m128i(values)); }
 MOE_INLINE Shorts to_float16(Floats values) {
   return Shorts(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

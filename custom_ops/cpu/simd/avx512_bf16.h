@@ -40,6 +40,8 @@ MOE_INLINE Words load_twice(const void* from) {
   return Words(_mm512_broadcast_i64x4(read<__m256i>(from)));
 }
 
+MOE_INLINE Floats load_span(const void* from) { return _mm512_broadcast_f32x4(read<__m128>(from)); }
+
 MOE_INLINE Floats from_float16(Shorts values) { return _mm512_cvtph_ps(__m256i(values)); }
 MOE_INLINE Shorts to_float16(Floats values) {
   return Shorts(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

@@ -22,6 +22,8 @@ MOE_INLINE Shorts narrow(Words values) { return vmovn_u32(values); }
 
 MOE_INLINE Shorts half_of(Words pairs, int half) { return narrow(pairs >> 16 * half); }
 
+MOE_INLINE Floats load_span(const void* from) { return read<Floats>(from); }
+
 MOE_INLINE Floats from_float16(Shorts values) { return vcvt_f32_f16(float16x4_t(values)); }
 MOE_INLINE Shorts to_float16(Floats values) { return Shorts(vcvt_f16_f32(values)); }
 

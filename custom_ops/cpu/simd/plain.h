@@ -21,6 +21,9 @@ MOE_INLINE Shorts narrow(Words values) { return __builtin_convertvector(values, 
 // The low (0) or high (1) 16 bits of each lane.
 MOE_INLINE Shorts half_of(Words pairs, int half) { return narrow(pairs >> 16 * half); }
 
+// One span's bits, in every span.
+MOE_INLINE Floats load_span(const void* from) { return read<Floats>(from); }
+
 MOE_INLINE Floats from_float16(Shorts values) {
   const Words bits = widen(values), size = (bits & 0x7fff) << 13;
   // Subnormals go through integers, since arithmetic on subnormal floats is slow.

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "core/scalar.h"
+#include "cpu/kernels.h"
 
 // For lambdas in inner loops, whose arguments must stay in registers.
 #define MOE_INLINE_LAMBDA __attribute__((always_inline))
@@ -35,6 +35,9 @@ using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 // Two 16-bit values in each 32-bit lane.
 using ShortPairs = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Int16Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr int kSpans = kLanes / kSpanLanes;
+using Span = float __attribute__((vector_size(4 * kSpanLanes)));
 
 using NibbleTable = int8_t __attribute__((vector_size(16)));
 

@@ -25,6 +25,13 @@ MOE_INLINE Floats clip(Floats values, float limit) {
   return max(min(values, splat(limit)), splat(-limit));
 }
 
+// Or GCC loads the vector again for each use.
+template <class Vector>
+MOE_INLINE Vector in_register(Vector values) {
+  asm("" : "+" MOE_VECTOR_REGISTER(values));
+  return values;
+}
+
 // Lanes
 
 template <class Vector, size_t... kLane>
@@ -74,19 +81,22 @@ MOE_INLINE Words zip(Words a, Words b, int half) {
   return Words(__builtin_shuffle(Vector(a), Vector(b), source + run % 2 * (kLanes / kSize)));
 }
 
-template <int kWidth, int kWords>
+// The rounds of a transposition whose elements are kSize lanes.
+template <int kSize, int kWidth = 1, int kWords>
 MOE_INLINE void zip_all(Words (&words)[kWords]) {
   if constexpr (kWidth < kWords) {
     MOE_UNROLL
     for (int w = 0; w < kWords; ++w) {
       if (w & kWidth) continue;
       const Words low = words[w], high = words[w + kWidth];
-      words[w] = zip<kWidth>(low, high, 0);
-      words[w + kWidth] = zip<kWidth>(low, high, 1);
+      words[w] = zip<kSize * kWidth>(low, high, 0);
+      words[w + kWidth] = zip<kSize * kWidth>(low, high, 1);
     }
-    zip_all<2 * kWidth>(words);
+    zip_all<kSize, 2 * kWidth>(words);
   }
 }
+
+MOE_INLINE void transpose_spans(Words (&words)[kSpans]) { zip_all<kSpanLanes>(words); }
 
 // Lane i of words[w] becomes the w-th 32-bit word of row i. Rows lie in sets of kSet, which are
 // kSet * stride bytes apart, and within a set kGap bytes apart.

@@ -1,0 +1,148 @@
+// NkKernel::kStreamed for dense weights, which go from memory straight into the SpanKernel. A
+// vector has a different row in each span, and one pass over the weights serves all rows.
+//
+// Memory gives its full rate to a few long streams, but not to neighbouring columns that are read
+// side by side. So the tile's columns are cut into a few ranges, and one of each is read at a time.
+#pragma once
+
+#include "cpu/kernels/prefetch.h"
+#include "cpu/kernels/span_kernel.h"
+
+namespace moe::cpu {
+namespace {
+
+template <class T, class Math>
+class DenseStreamed {
+  using Operand = typename Math::Operand;
+  using Depths = SpanDepths<T, Math>;
+
+  // A column advances one step in the time that a multiplication takes. Where that is few bytes,
+  // a second micro-kernel's columns are needed to keep up with memory.
+  static constexpr int streams_for(int vectors) {
+    return vectors == 1 && Depths::kStep * sizeof(T) < sizeof(Span) ? 2 * kSpanLanes : kSpanLanes;
+  }
+  static constexpr int kAllLeadBytes = 10 << 10;  // of all streams together
+
+ public:
+  static size_t scratch_bytes(int64_t depth, int rows) {
+    const int64_t inputs = round_up(depth, Depths::kLine) * round_up(rows, kSpans);
+    return min<int64_t>(inputs, kMaxPackedInputs) * sizeof(typename Math::Scalar);
+  }
+
+  static void multiply(Gemm gemm) {
+    with_constant<kMostSpanOperands>(ceil_div(gemm.rows, kSpans), [&](auto vectors) {
+      // K blocks break the streams, so they are as deep as the scratch memory allows.
+      gemm.k_block = kMaxPackedInputs / (vectors * kSpans) / kNkDepthUnit * kNkDepthUnit;
+      for (Interval block = gemm.block_after({}); block.count; block = gemm.block_after(block)) {
+        multiply_block<vectors, streams_for(vectors)>(gemm, block);
+      }
+    });
+  }
+
+ private:
+  // Here and below, `gemm` is passed by value so that no store can alias it.
+  template <int kVectors, int kStreams>
+  static void multiply_block(const Gemm gemm, Interval block) {
+    constexpr int kKernels = kStreams / kSpanLanes;
+    const int range = ceil_div(gemm.columns, kStreams * kLanes) * kLanes;
+    const int64_t stride = gemm.matrix.inputs;
+    for (int half = 0; half < gemm.halves; ++half) {
+      const T* weights = gemm.weight_at<T>(half, 0, block.first);
+      // Past the edge, the last column stands in.
+      const auto column_of = [&](int stream, int index) MOE_INLINE_LAMBDA {
+        return weights + min(stream * range + index, gemm.columns - 1) * stride;
+      };
+      for (int at = 0; at < kAllLeadBytes / kStreams; at += kCacheLine) {
+        for (int s = 0; s < kStreams; ++s) prefetch(column_of(s, 0), at);
+      }
+      if (half == 0) pack_inputs(gemm, block, kVectors * kSpans);
+      for (int first = 0; first < range; first += kLanes) {
+        Floats sums[kLanes][kKernels][kVectors];
+        for (int i = 0; i < kLanes; ++i) {
+          const T* streams[kStreams];
+          MOE_UNROLL
+          for (int s = 0; s < kStreams; ++s) streams[s] = column_of(s, first + i);
+          multiply_columns(streams, block.count, static_cast<Operand*>(gemm.scratch), sums[i]);
+        }
+        for (int j = 0; j < kKernels * kVectors; ++j) {
+          const int kernel = j / kVectors, v = j % kVectors;
+          Words by_row[kLanes];  // as [spans, streams]
+          load_transposed<1, 0>(reinterpret_cast<const uint8_t*>(sums[0][kernel] + v),
+                                sizeof sums[0], by_row);
+          MOE_UNROLL
+          for (int i = 0; i < kLanes; ++i) {
+            const int row = v * kSpans + i / kSpanLanes;
+            const int column = (kernel * kSpanLanes + i % kSpanLanes) * range + first;
+            if (row >= gemm.rows || column >= gemm.columns) continue;
+            float* to = gemm.accumulators_at(row, half, column);
+            store(to, block.first ? load(to) + Floats(by_row[i]) : Floats(by_row[i]));
+          }
+        }
+      }
+    }
+  }
+
+  // As [steps, rows] spans. The last row stands in for those that fill up a vector.
+  static void pack_inputs(const Gemm gemm, Interval block, int rows) {
+    for (int row = 0; row < rows; ++row) {
+      const T* input = static_cast<const T*>(gemm.inputs[min(row, gemm.rows - 1)]) + block.first;
+      const T* next = static_cast<const T*>(gemm.inputs[min(row + 1, gemm.rows - 1)]) + block.first;
+      Span* to = static_cast<Span*>(gemm.scratch) + row;
+      for (int k = 0; k < block.count; k += Depths::kLine) {
+        __builtin_prefetch(next + k);
+        T edge[Depths::kLine];
+        const int left = block.count - k;
+        const T* line = left < Depths::kLine ? Depths::padded(input + k, left, edge) : input + k;
+        MOE_UNROLL
+        for (int i = 0; i < Depths::kLine; i += Depths::kStep, to += rows) {
+          const Operand values = Math::repeat_span(line + i);
+          *to = read<Span>(&values);
+        }
+      }
+    }
+  }
+
+  template <int kStreams, int kKernels, int kVectors>
+  MOE_INLINE static void multiply_columns(const T* (&streams)[kStreams], int depth,
+                                          const Operand* inputs,
+                                          Floats (&sums)[kKernels][kVectors]) {
+    T edges[kStreams][Depths::kLine];
+    for (int left = depth; left > 0;) {
+      const int count = Depths::slice(left);
+      if (__builtin_expect(count < Depths::kLine, false)) {
+        MOE_UNROLL
+        for (int s = 0; s < kStreams; ++s) streams[s] = Depths::padded(streams[s], count, edges[s]);
+      }
+      SpanKernel<Math, kVectors> kernels[kKernels];
+      int64_t k = 0;
+      do {
+        MOE_UNROLL
+        for (const T* stream : streams) prefetch(stream + k, kAllLeadBytes / kStreams);
+        MOE_UNROLL
+        for (int i = 0; i < Depths::kLine; i += Depths::kStep, inputs += kVectors) {
+          MOE_UNROLL
+          for (int j = 0; j < kKernels; ++j) {
+            kernels[j].step([&](int v) MOE_INLINE_LAMBDA { return inputs[v]; },
+                            [&](int s) MOE_INLINE_LAMBDA {
+                              return Math::repeat_span(streams[j * kSpanLanes + s] + k);
+                            });
+          }
+          k += Depths::kStep;
+          asm("" : "+r"(k));  // or GCC gives each load a pointer of its own, and spills them
+        }
+      } while (k < count);
+      MOE_UNROLL
+      for (int j = 0; j < kKernels * kVectors; ++j) {
+        Floats& sum = sums[j / kVectors][j % kVectors];
+        const Floats more = kernels[j / kVectors].sums(j % kVectors);
+        sum = left == depth ? more : sum + more;
+      }
+      MOE_UNROLL
+      for (const T*& stream : streams) stream += count;
+      left -= count;
+    }
+  }
+};
+
+}  // namespace
+}  // namespace moe::cpu
