@@ -367,5 +367,8 @@ def _cast_under_amp(x: Tensor, dtype: str) -> Tensor:
 
 @graph_op
 def _whole_weight_on_one_expert(x: Tensor) -> tuple[Tensor, Tensor]:
-    shape = [*paddle.shape(x)[:-1].unbind(), 1] if -1 in x.shape else [*x.shape[:-1], 1]
+    sizes = x.shape
+    if -1 in sizes:  # Paddle 3.0 cannot take the shape of bfloat16
+        sizes = paddle.shape(x[..., :1].astype("float32")).unbind()
+    shape = [*sizes[:-1], 1]
     return paddle.zeros(shape, "int32"), paddle.ones(shape, "float32")

@@ -76,7 +76,8 @@ def test_records_made_inside_and_outside_a_trace(full_graph):
 
     static = paddle.jit.to_static(both, full_graph=full_graph)
     for limit in (0.5, 2.0):
-        with strict_mode_guard(True):
+        # In Paddle 3.0, SOT cannot trace the making of an object from tensors, and runs eagerly.
+        with strict_mode_guard(int(paddle.version.minor) > 0):
             assert_same_bits(PADDLE.arrays(static(x, limit)), PADDLE.arrays(both(x, limit)))
 
 

@@ -16,6 +16,8 @@ from support.layers import (
     each_mode,
     in_mode,
     make_layer,
+    needs_paddle,
+    needs_rounded_float16,
     parameters_of,
     tensor,
     tokens,
@@ -49,6 +51,7 @@ def test_a_batch_invariant_layer():
         assert_same_bits(array(call(x[5:6])), array(call(x))[5:6])
 
 
+@needs_rounded_float16
 def test_more_tokens_than_a_grid_axis_holds():
     assert_layer_is_right(make_layer(8, 8, dtype="float16"), tokens(65536, 8, dtype="float16"))
 
@@ -149,6 +152,7 @@ def test_a_changed_weight_shows_and_copies_are_independent(clone):
 
 
 @pytest.mark.parametrize("method", ["none", "weight_only_int4", "block_wise_fp8"])
+@needs_paddle(1, "set_state_dict skips lazy parameters")
 def test_lazy_guard(method):
     expected, x = make_layer(**EVERY_OPTION, quant_method=method), tokens(3, 128)
     with paddle.LazyGuard():

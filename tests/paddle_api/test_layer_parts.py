@@ -7,7 +7,15 @@ import paddle.distributed as dist
 import pytest
 from paddle.nn.initializer import Constant
 from support.checks import assert_same_bits
-from support.layers import array, assert_layer_is_right, make_layer, parameters_of, tensor, tokens
+from support.layers import (
+    array,
+    assert_layer_is_right,
+    make_layer,
+    needs_paddle,
+    parameters_of,
+    tensor,
+    tokens,
+)
 
 from fastdeploy_moe import FusedMoE
 from fastdeploy_moe.formats import FORMATS
@@ -60,7 +68,12 @@ def distributed(source, folder):
     return lambda layer: dist.load_state_dict(parent_of(layer).state_dict(), str(folder))
 
 
-@pytest.mark.parametrize("way", [direct, through_a_parent_from_a_file, distributed])
+loads_on_a_cpu = needs_paddle(2, "paddle.distributed.load_state_dict needs a GPU")
+
+
+@pytest.mark.parametrize(
+    "way", [direct, through_a_parent_from_a_file, pytest.param(distributed, marks=loads_on_a_cpu)]
+)
 def test_all_pairs_of_formats(way, tmp_path_factory):
     layers = {kind: blank(*kind) for kind in KINDS}
     for saved_kind in KINDS:

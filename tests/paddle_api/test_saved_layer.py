@@ -15,6 +15,7 @@ from support.layers import (
     array,
     assert_layer_is_right,
     make_layer,
+    needs_rounded_float16,
     parameters_of,
     run_python,
     tensor,
@@ -58,6 +59,7 @@ def test_a_saved_layer_comes_back_with_the_same_bits(record, dtype, tmp_path):
 
 
 @each_format
+@needs_rounded_float16
 def test_casting_and_quantising_a_saved_layer_as_it_loads(record, tmp_path):
     make(FORMATS[0], dtype="float32").save_pretrained(tmp_path)
     expected = make(FORMATS[0], dtype="float32").to(dtype="float16")

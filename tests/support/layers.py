@@ -36,6 +36,15 @@ LATER_OPTIONS = {
 each_mode = pytest.mark.parametrize("mode", ["eager", "sot", "full_graph"])
 
 
+def needs_paddle(minor, reason):
+    """For a test that a fault of earlier Paddle 3 releases breaks, with or without this package."""
+    is_earlier = int(PADDLE.framework.version.minor) < minor
+    return pytest.mark.skipif(is_earlier, reason=f"before Paddle 3.{minor}, {reason}")
+
+
+needs_rounded_float16 = needs_paddle(2, "a cast to float16 truncates on the CPU")
+
+
 def in_mode(mode, function):
     if mode == "eager":
         return function
