@@ -35,13 +35,14 @@ def underflows(exact: Array, rounded: Array) -> bool:
 def stack_experts(
     work: Callable[[int], Mapping[str, Array]], experts: Sequence[int], label: str
 ) -> dict[str, Array]:
-    """Stacks the arrays that `work` makes for each expert, on all cores, with a progress bar."""
+    """Stacks the arrays that `work` makes for each expert, on all cores. A terminal shows a bar."""
     from huggingface_hub.utils.tqdm import tqdm  # which is slow to import
 
     stacks: dict[str, Array] = {}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = pool.map(work, experts)
-        for index, parts in enumerate(tqdm(results, label, len(experts), False, unit="expert")):
+        shown = tqdm(results, label, len(experts), leave=False, unit="expert", disable=None)
+        for index, parts in enumerate(shown):
             stacks = stacks or {
                 name: aligned_empty((len(experts), *part.shape), part.dtype)
                 for name, part in parts.items()
