@@ -112,6 +112,17 @@ def eagerly() -> Any:
     return contextlib.nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard()
 
 
+@paddle.jit.not_to_static
+def call_untraced(function: Callable[[], None]) -> None:
+    """Runs `function` at once and as it is, even in a trace. SOT breaks its graph here."""
+    callback = paddle.base.core.set_eval_frame(None)
+    try:
+        with eagerly():
+            function()
+    finally:
+        paddle.base.core.set_eval_frame(callback)
+
+
 def hook_tables(layer: Any) -> tuple[Any, ...]:
     return layer._forward_pre_hooks, layer._forward_post_hooks
 
@@ -154,10 +165,13 @@ class Parameter(EagerParamBase):
 
 
 class Layer(paddle.nn.Layer):
-    """A layer that hears of loads and casts, also of those that an enclosing layer makes."""
+    """A layer that hears of loads, stores and casts, also of those by an enclosing layer."""
 
     def before_load(self, state: Mapping[str, Any]) -> None:
         """Gets what `set_state_dict` has for this layer, before it changes any layer."""
+
+    def before_store(self) -> None:
+        """Called before a state dict is made for anything but `set_state_dict`."""
 
     def before_cast(self, dtype: Any) -> None:
         """Called by `to()`, `bfloat16()`, `amp.decorate()` and the like."""
@@ -192,6 +206,8 @@ class Layer(paddle.nn.Layer):
             else:
                 keys = {name: value.name for name, value in self.own_parameters().items()}
             self.before_load({name: state[key] for name, key in keys.items() if key in state})
+        else:
+            self.before_store()
         return super()._state_dict_impl(destination, include_sublayers, prefix, *rest, **keywords)
 
     def _apply(self, func: Any, device: Any, dtype: Any, *rest: Any, **keywords: Any) -> None:

@@ -98,13 +98,18 @@ class Block:
         tensors.refuse_unclaimed((*family.left_out, *other_modalities))
 
     def read(
-        self, dtype: str, shard: Part | None = None, convert: Convert | None = None
+        self,
+        dtype: str,
+        shard: Part | None = None,
+        convert: Convert | None = None,
+        transposed: bool = False,
     ) -> dict[str, Array]:
         """The layer's parameters by name, or one shard's part of them. The router is whole.
 
         Quantised matrices stay so, and come with their scales. Each other expert's matrix goes
         through `convert(name, matrix)` as [K,N] in `dtype`, on several threads, and the parameters
-        that this returns are stacked in its place.
+        that this returns are stacked in its place. With `transposed`, matrices that stay
+        unquantised are views of [E,N,K] arrays.
         """
         config = self.config
         experts = shard.experts if shard else range(config.num_experts)
@@ -118,9 +123,9 @@ class Block:
         }
         if self._family.check:
             self._family.check(config, arrays)
-        arrays |= self._routed.read(MATRICES[:2], dtype, experts, width, convert)
+        arrays |= self._routed.read(MATRICES[:2], dtype, experts, width, convert, transposed)
         if shared_width:
-            arrays |= self._shared.read(MATRICES[2:], dtype, [0], shared_width, convert)
+            arrays |= self._shared.read(MATRICES[2:], dtype, [0], shared_width, convert, transposed)
         return arrays
 
     def _find_order(self, hidden: int, count: int) -> None:

@@ -109,6 +109,7 @@ class StoredExperts:
         experts: Sequence[int],
         width: range,
         convert: Convert | None,
+        transposed: bool,
     ) -> dict[str, Array]:
         """The two matrices' parameters, which get these `names`."""
         convert = convert if self.format is UNQUANTIZED else None
@@ -117,7 +118,7 @@ class StoredExperts:
         self.format.check_size("hidden_size", self._hidden)
         for name, pieces in zip(names, self._pieces(self.mlp, width), strict=True):
             self._check_cuts(pieces)
-            arrays |= self._read_stacks(name, pieces, dtype, experts, convert)
+            arrays |= self._read_stacks(name, pieces, dtype, experts, convert, transposed)
         return arrays
 
     def _claim_matrices(self) -> WeightFormat:
@@ -256,6 +257,7 @@ class StoredExperts:
         dtype: str,
         experts: Sequence[int],
         convert: Convert | None,
+        transposed: bool,
     ) -> dict[str, Array]:
         shape = sum(len(piece.outputs) for piece in pieces), len(pieces[0].inputs)
 
@@ -266,7 +268,10 @@ class StoredExperts:
                 self._fill({suffix: part[i] for suffix, part in parts.items()}, piece, expert)
 
         if convert is None:  # Each expert is read straight into its place.
-            stacks = _allocate(self.format, len(experts), *shape, dtype)
+            if transposed and self.format is UNQUANTIZED:
+                stacks = {VALUES: aligned_empty((len(experts), *shape), dtype).swapaxes(1, 2)}
+            else:
+                stacks = _allocate(self.format, len(experts), *shape, dtype)
 
             def read_in_place(index: int) -> dict[str, Array]:
                 read_into(stacks, index, experts[index])

@@ -14,7 +14,7 @@ import paddle
 from .._arrays import Array
 from .._bindings import Tensor
 from .._bindings.paddle import graph_op, match_dtype
-from .._bindings.paddle_private import amp_is_on
+from .._bindings.paddle_private import amp_is_on, call_untraced, in_sot
 from ..activations import Activation
 from ..config import (
     EXPERT_FIELDS,
@@ -31,7 +31,7 @@ from ..ops import moe_block, moe_experts, moe_route, router_logits
 from . import fitting, saved
 from .holder import ParameterHolder
 from .sources import open_source
-from .weights import as_array, new_weight, to_array, to_tensor
+from .weights import as_array, new_weight, to_array, to_tensor, view_as_tensor
 
 # `shard()` and `shard=` are shorthands for this class, which is built on FusedMoE.
 _SHARDED = "fastdeploy_moe.distributed:ShardedMoE"
@@ -169,8 +169,17 @@ class FusedMoE(ParameterHolder):
         `source` is a folder or a Hugging Face model id. With `quant_method`, each expert is
         quantised as it is read. With `shard`, a mode of `shard()`, only this rank's part is read.
         """
+        on_cpu = paddle.get_device() == "cpu"
         find = functools.partial(
-            open_source, source, layer, revision, dtype, quant_method, group_size, zero_points
+            open_source,
+            source,
+            layer,
+            revision,
+            dtype,
+            quant_method,
+            group_size,
+            zero_points,
+            on_cpu,
         )
         sharding = group, shard, placement, max_tokens_per_rank
         if shard is not None:
@@ -180,7 +189,11 @@ class FusedMoE(ParameterHolder):
                 "max_tokens_per_rank, group and placement need shard to name a mode, but it is None"
             )
         found = find()
-        return cls._assemble(found.config, found.formats, found.dtype, to_tensors(found.read(None)))
+        tensors = {name: view_as_tensor(array) for name, array in found.read(None).items()}
+        loaded = cls._assemble(found.config, found.formats, found.dtype, tensors)
+        if views := [weight for weight in loaded._tensors().values() if not weight.is_contiguous()]:
+            loaded._transposed = tuple(views)
+        return loaded
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """For `from_pretrained(folder)`. A layer that is there stays whole until the end."""
@@ -319,6 +332,8 @@ class FusedMoE(ParameterHolder):
 
     def _as_input(self, x: Tensor) -> Tensor:
         self._refuse_half_replaced_matrices()
+        if self._transposed and (in_sot() or not paddle.in_dynamic_mode()):
+            call_untraced(self.make_contiguous)  # or the graph would copy them on each run
         if self._dtype_witness is None:  # FP8 weights and their scales serve any dtype
             return _cast_under_amp(x, self._last_dtype)
         return match_dtype(x, getattr(self, self._dtype_witness))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import paddle
 
 from .._bindings import Tensor
-from .._bindings.paddle_private import Layer, has_values
+from .._bindings.paddle_private import Layer, call_untraced, has_values
 from ..config import (
     DTYPES,
     MATRICES,
@@ -24,7 +24,7 @@ from ..config import (
 from ..formats import TensorSpec
 from . import fitting
 from .fitting import spec_of, specs_of
-from .weights import PinnedWeight, Weight, as_array
+from .weights import PinnedWeight, Weight, as_array, make_contiguous
 
 Self = TypeVar("Self", bound="ParameterHolder")
 
@@ -36,6 +36,8 @@ class ParameterHolder(Layer):
     """`FusedMoE`, but for computing. Each option and each parameter is an attribute."""
 
     _awaited: tuple[str, ...] = ()
+    # The matrices that a load left as [E,N,K] for speed. Views that a user gave are not among them.
+    _transposed: tuple[Tensor, ...] = ()
 
     def _configure(
         self, config: LayerConfig, formats: LayerFormats, dtype: str, experts: int | None = None
@@ -114,7 +116,13 @@ class ParameterHolder(Layer):
     ) -> Self:
         """A deep copy, with all that a subclass has added, but with these tensors for its own."""
         replaced = {id(value): None for name, value in self._tensors().items() if name in tensors}
-        layer = copy.deepcopy(self, replaced)
+        # Or the copying would first move the matrices that it is about to leave out.
+        transposed = vars(self).pop("_transposed", ())
+        try:
+            layer = copy.deepcopy(self, replaced)
+        finally:
+            if transposed:
+                self._transposed = transposed
         layer._configure(config, formats, self._dtype_name, experts or self._experts_held)
         layer._hold({name: value for name, value in tensors.items() if value is not None})
         return layer
@@ -133,10 +141,16 @@ class ParameterHolder(Layer):
             if value is not getattr(self, name):
                 self._set_parameter(name, value, self._specs())
                 self._await_companions(name)
+                self._forget_replaced_matrices()
             return
         elif name in PARAMETERS and name not in fitting.BIASES and name in self._specs():
             raise TypeError(f"{name} must be a Paddle tensor, but is {type(value).__name__}")
         super().__setattr__(name, value)
+
+    def _forget_replaced_matrices(self) -> None:
+        if self._transposed:
+            held = set(map(id, self._tensors().values()))
+            self._transposed = tuple(weight for weight in self._transposed if id(weight) in held)
 
     def _await_companions(self, name: str) -> None:
         """A quantised matrix is replaced whole. Until it has been, the layer refuses to run."""
@@ -167,6 +181,20 @@ class ParameterHolder(Layer):
         )
         fitting.check_state(held, saved)
         self._awaited = tuple(name for name in self._awaited if name not in saved)
+
+    def make_contiguous(self) -> None:
+        """Moves the matrices that `from_pretrained` left as [E,N,K] to [E,K,N], for good."""
+        for weight in self._transposed:
+            make_contiguous(weight)
+        vars(self).pop("_transposed", None)
+
+    def before_store(self) -> None:
+        if self._transposed:
+            call_untraced(self.make_contiguous)  # an export makes its state dict in static mode
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.make_contiguous()
+        return vars(self)
 
     def before_cast(self, dtype: Any) -> None:
         try:

@@ -34,8 +34,9 @@ def open_source(
     quant_method: str | None,
     group_size: int | None,
     zero_points: bool = False,
+    on_cpu: bool = False,
 ) -> Source:
-    """Reads no weights."""
+    """Reads no weights. For a layer `on_cpu`, matrices may come as transposed views."""
     if quant_method is None and group_size not in (None, NO_GROUPS):
         raise ValueError(f"group_size={group_size!r} needs a quant_method, but that is None")
     if quant_method is None and zero_points:
@@ -65,7 +66,9 @@ def open_source(
         )
     if is_saved_layer and not (folder / "config.json").exists():
         raise ValueError(f"{source} holds one saved layer, so layer must be None, but is {layer!r}")
-    return _model_block(checkpoints.Block(source, layer, revision), dtype or DTYPES[0], target)
+    return _model_block(
+        checkpoints.Block(source, layer, revision), dtype or DTYPES[0], target, on_cpu
+    )
 
 
 Target = Callable[[LayerConfig, LayerFormats], LayerFormats]
@@ -86,7 +89,7 @@ def _target(
     return wanted
 
 
-def _model_block(block: checkpoints.Block, dtype: str, target: Target) -> Source:
+def _model_block(block: checkpoints.Block, dtype: str, target: Target, on_cpu: bool) -> Source:
     stored = block.formats
     formats = target(block.config, stored)
 
@@ -95,7 +98,12 @@ def _model_block(block: checkpoints.Block, dtype: str, target: Target) -> Source
         return record.quantize(name, matrix) if record.is_quantized else {name: matrix}
 
     convert = None if formats == stored else quantize
-    return Source(block.config, formats, dtype, lambda shard: block.read(dtype, shard, convert))
+
+    def read(shard: Any) -> dict[str, Array]:
+        # Only in bfloat16 is [E,N,K] the faster layout on the CPU.
+        return block.read(dtype, shard, convert, on_cpu and not shard and dtype == "bfloat16")
+
+    return Source(block.config, formats, dtype, read)
 
 
 def _saved_layer(folder: Path, dtype: str | None, target: Target) -> Source:

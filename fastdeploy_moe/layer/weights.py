@@ -13,6 +13,7 @@ import paddle
 from .._arrays import Array, aligned_empty
 from .._bindings import Tensor
 from .._bindings.paddle_private import Parameter, has_values, share_memory, tensor_sharing
+from ..checkpoints.readers import Stored, copy_floats
 from ..config import PARAMETERS
 from ..formats import TensorSpec
 from .fitting import CARRIERS, check_state, spec_of
@@ -47,6 +48,24 @@ def to_tensor(array: Array, place: Any = None) -> Tensor:
     array = np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"])
     tensor = tensor_sharing(array.view(CARRIERS.get(name, name)), place)
     return tensor.view(name) if name == _FP8 else tensor
+
+
+def view_as_tensor(array: Array) -> Tensor:
+    """As `to_tensor`, but a stack of transposed matrices stays one."""
+    if array.ndim == 3 and not array.flags.c_contiguous:
+        with paddle.amp.auto_cast(False):
+            return to_tensor(array.swapaxes(1, 2)).transpose([0, 2, 1])
+    return to_tensor(array)
+
+
+def make_contiguous(weight: Tensor) -> None:
+    """Gives a stack of matrices new memory, unless it is contiguous. Faster than Paddle's copy."""
+    if not weight.is_contiguous():
+        source = as_array(weight)
+        target = aligned_empty(source.shape, source.dtype)
+        for matrix, values in zip(target, source, strict=True):
+            copy_floats(matrix, Stored(weight.name, values))
+        share_memory(to_tensor(target, weight.place), weight)
 
 
 class Weight(Parameter):
