@@ -1,4 +1,4 @@
-"""What is particular to the CPU: int16 activations, orders of summing, and buffers that are used again."""
+"""What is particular to the CPU: int16 activations, orders of summing, and reused buffers."""
 
 import resource
 
