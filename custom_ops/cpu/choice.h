@@ -40,7 +40,7 @@ constexpr Arithmetic choose_arithmetic(Isa isa, WeightFormat format, DType dtype
 
 // The kernels for [N,K] weights, from the fewest rows to the most. [K,N] has only one.
 enum class NkKernel {
-  kGemv,      // vectors run along K: the plainest stream, but an order of summation of its own
+  kGemv,      // vectors run along K: the plainest stream, but in floats it sums in its own order
   kStreamed,  // weights go from memory straight into the micro-kernel
   kPacked,    // weights are rearranged and decoded into the L1 cache, once for all rows
 };
@@ -75,7 +75,8 @@ MOE_INLINE constexpr int most_streamed_rows(Isa isa, Arithmetic arithmetic) {
 
 MOE_INLINE constexpr NkKernel choose_nk_kernel(Isa isa, Arithmetic arithmetic, int bits,
                                                int64_t rows, bool batch_invariant) {
-  if (!batch_invariant && rows <= most_gemv_rows(isa, arithmetic, bits)) return NkKernel::kGemv;
+  const bool may_gemv = !batch_invariant || arithmetic == Arithmetic::kInt16;
+  if (may_gemv && rows <= most_gemv_rows(isa, arithmetic, bits)) return NkKernel::kGemv;
   return rows <= most_streamed_rows(isa, arithmetic) ? NkKernel::kStreamed : NkKernel::kPacked;
 }
 

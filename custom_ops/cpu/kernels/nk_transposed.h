@@ -92,11 +92,14 @@ class NkTransposed {
                                MOE_INLINE_LAMBDA { return all_inputs + k / kSlice * kRows; };
     unsigned first = 0;
     Segment<Math, kRows, kStreamedVectors> segment(all_inputs, first);
-    // Integer sums are exact in any order, so a second chain can hide the multiplier's latency.
+    // Integer sums are exact in any order, so more chains can hide the multiplier's latency.
     // Only the small pieces of 4-bit weights leave the registers for many.
     constexpr int kEnoughChains = kLanes >= 16 && Decoder::kBits == 4 ? 8 : 4;
-    constexpr bool kTwoChains = kIsInteger<Math> && kRows * kStreamedVectors < kEnoughChains;
-    MicroKernel<Math, kRows, kStreamedVectors> second;
+    constexpr int kChains = kIsInteger<Math>
+                                ? min<int>(ceil_div(kEnoughChains, kRows * kStreamedVectors),
+                                           Decoder::kBits == 4 ? 4 : 2)
+                                : 1;
+    MicroKernel<Math, kRows, kStreamedVectors> others[kChains];  // but for the first
 
     for (unsigned k = 0;; k += kPieceDepth) {
       Piece pieces[kStreamedVectors];
@@ -115,11 +118,13 @@ class NkTransposed {
           const auto input_at = [&](int row) MOE_INLINE_LAMBDA {
             return inputs_at(k)[row].values + k % kSlice + i;
           };
-          kTwoChains&& i % 4 ? second.step(weights, input_at) : segment.step(weights, input_at);
+          const int chain = i / Math::kDepth % kChains;
+          chain ? others[chain].step(weights, input_at) : segment.step(weights, input_at);
         }
         const unsigned end = k + part + kPartDepth;
         if (end < depth && end & segment_mask) continue;
-        if constexpr (kTwoChains) segment.add(std::exchange(second, {}));
+        MOE_UNROLL
+        for (int chain = 1; chain < kChains; ++chain) segment.add(std::exchange(others[chain], {}));
         segment.finish(panel, inputs_at(first), first);
         if (end >= depth) return;
         first = end;

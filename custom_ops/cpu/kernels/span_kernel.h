@@ -51,11 +51,6 @@ class SpanKernel {
     }
   }
 
-  template <int kWidth>
-  MOE_INLINE static Floats fold(Floats a, Floats b) {
-    return Floats(zip<kWidth>(Words(a), Words(b), 0)) + Floats(zip<kWidth>(Words(a), Words(b), 1));
-  }
-
   Floats chains_[kCount][kSpanLanes] = {};
 };
 

@@ -56,11 +56,12 @@ MOE_INLINE Vector add(Vector a, Vector b) {
   return a + b;
 }
 
-// Gives every lane the combination of all lanes, or of the kCount in its part of the vector.
-template <int kCount = kLanes, class Vector, class Combine>
+// Gives every lane the combination of all lanes, or of the kCount in its part of the vector. Only
+// lanes that are a multiple of kApart apart are combined.
+template <int kCount = kLanes, int kApart = 1, class Vector, class Combine>
 MOE_INLINE Vector across_lanes(Vector values, Combine combine) {
   MOE_UNROLL
-  for (int distance = 1; distance < kCount; distance *= 2) {
+  for (int distance = kApart; distance < kCount; distance *= 2) {
     values = combine(values, __builtin_shuffle(values, kLaneNumbers<Ints> ^ distance));
   }
   return values;
@@ -79,6 +80,12 @@ MOE_INLINE Words zip(Words a, Words b, int half) {
   const Vector lane = kLaneNumbers<Vector>, run = lane % kSpan / kRun;
   const Vector source = lane / kSpan * kSpan + half * kSpan / 2 + run / 2 * kRun + lane % kRun;
   return Words(__builtin_shuffle(Vector(a), Vector(b), source + run % 2 * (kLanes / kSize)));
+}
+
+// Halves the number of terms in each span of both vectors, and interleaves what is left.
+template <int kWidth, class Vector>
+MOE_INLINE Vector fold(Vector a, Vector b) {
+  return Vector(zip<kWidth>(Words(a), Words(b), 0)) + Vector(zip<kWidth>(Words(a), Words(b), 1));
 }
 
 // The rounds of a transposition whose elements are kSize lanes.
