@@ -25,12 +25,14 @@ from .inputs import batch_of, experts_of, weights_of
 from .runners import Batch
 from .worker import Worker
 
-TURNS = 5
+TURNS = 9
 TOKENS_TO_ROTATE = 64
 # Small layers rotate among copies, so that their weights never come from a cache.
 WEIGHT_BYTES_TO_ROTATE = 600 << 20
 # PyTorch's loop, which sums in 16 bits, comes close to this.
 LARGEST_ERROR = 0.02
+# ggml quantises the weights itself, and is compared with the reference on unquantised ones.
+GGML_ERRORS = {"BF16": LARGEST_ERROR, "Q8_0": 0.03, "Q4_K": 0.2}
 
 AVX2_ONLY = {
     "FASTDEPLOY_MOE_CPU_PATH": "avx2",
@@ -48,9 +50,11 @@ class Contender:
     dtype: str = "bfloat16"
     weights: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
+    layout: str | None = None  # by default, the option's
+    largest_error: float = LARGEST_ERROR
 
     def problem(self, shape: Problem) -> Problem:
-        problem = shape.but(dtype=self.dtype)
+        problem = shape.but(dtype=self.dtype, layout=self.layout or shape.layout)
         return quantized(problem, self.weights) if self.weights else problem
 
 
@@ -63,10 +67,10 @@ class Cell:
     seconds: dict[str, float]
 
 
-def check(name: str, problem: Problem, batch: Batch, rows: list[list[float]]) -> None:
+def check(name: str, problem: Problem, batch: Batch, rows: list[list[float]], limit: float) -> None:
     x, ids, weights = (bits.array()[: len(rows)] for bits in (batch.x, batch.ids, batch.weights))
     expected = reference.moe_experts(x, ids, weights, experts_of(problem))
-    if (error := reference.row_errors(np.array(rows), expected).max()) > LARGEST_ERROR:
+    if (error := reference.row_errors(np.array(rows), expected).max()) > limit:
         raise SystemExit(f"{name} is {error:.1%} away from the reference.")
 
 
@@ -86,7 +90,8 @@ def race(contenders: dict[str, Contender], options: argparse.Namespace) -> Itera
                 seeds = range(max(1, TOKENS_TO_ROTATE // tokens))
                 for name, problem in problems.items():
                     batches = [batch_of(problem, tokens, seed) for seed in seeds]
-                    check(name, problem, batches[0], workers[name].ask("prepare", batches))
+                    rows = workers[name].ask("prepare", batches)
+                    check(name, problem, batches[0], rows, contenders[name].largest_error)
                 turns = [{n: w.ask("take_turn") for n, w in workers.items()} for _ in range(TURNS)]
                 seconds = {n: statistics.median(s for t in turns for s in t[n]) for n in workers}
                 hit = statistics.mean(len(np.unique(batch.ids.array())) for batch in batches)
@@ -105,22 +110,71 @@ def print_limits() -> None:
 
 
 def peers(options: argparse.Namespace) -> None:
-    """moe_experts in bf16, against the peers, PyTorch's loop and the three separate ops."""
+    """moe_experts on bf16 [E,N,K] weights, against the peers, [E,K,N] and the three ops."""
     print_limits()
     others = [name for name in ("zentorch", "vllm", "loop") if getattr(options, name)]
-    contenders = {name: Contender(name) for name in ("fused", "three_ops", *others)}
+    contenders = {name: Contender(name, layout="nk") for name in ("fused", "three_ops", *others)}
+    contenders["kn"] = Contender("fused", layout="kn")
 
     def describe(cell: Cell) -> tuple[list[object], list[float]]:
         ours, shape = cell.seconds["fused"], cell.shape
         read = cell.experts_hit / shape.experts * stored_bytes(experts_of(shape)) / ours / 1e9
         multiply = 6 * cell.tokens * shape.top_k * shape.hidden * shape.width / ours / 1e9
-        ratios = [cell.seconds[name] / ours for name in (*others, "three_ops")]
-        if others:
-            ratios.insert(-1, min(ratios[:-1]))
+        ratios = [cell.seconds[name] / ours for name in others]
+        ratios += [min(ratios)] if others else []
+        ratios += [cell.seconds[name] / ours for name in ("kn", "three_ops")]
         return [cell.name, cell.tokens, ours * 1e3, round(read), round(multiply)], ratios
 
-    names = [*others, *["fastest other"] * bool(others), "three ops"]
+    names = [*others, *["fastest other"] * bool(others), "[E,K,N]", "three ops"]
     print_table(["ms", "GB/s", "GFLOP/s", *names], map(describe, race(contenders, options)))
+    print_limits()
+
+
+def ggml(options: argparse.Namespace) -> None:
+    """moe_experts held to AVX2, in bf16, int8 and int4, against ggml's BF16, Q8_0 and Q4_K."""
+    if not (prefix := options.ggml_prefix):
+        raise SystemExit("This table needs ggml: pass --ggml-prefix.")
+    formats = {"BF16": None, "Q8_0": "int8", "Q4_K": "int4-g32"}
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("ggml_layer.cc"), Path(folder, "layer.so")
+        flags = [f"-I{prefix}/include", f"-L{prefix}/lib", "-lggml-cpu", "-lggml-base"]
+        flags += ["-Xlinker", f"-rpath={prefix}/lib", "-O2", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run(["g++", source, *flags, "-o", library], check=True)
+        contenders = {}
+        for kind, ours in formats.items():
+            settings = {"GGML_LAYER": str(library), "GGML_TYPE": kind}
+            contenders[kind] = Contender(
+                "ggml", environment=settings, layout="nk", largest_error=GGML_ERRORS[kind]
+            )
+            contenders[f"our {kind}"] = Contender(
+                "fused", weights=ours, environment=AVX2_ONLY, layout="nk"
+            )
+
+        def describe(cell: Cell) -> tuple[list[object], list[float]]:
+            ours = [cell.seconds[f"our {kind}"] for kind in formats]
+            ratios = [cell.seconds[kind] / time for kind, time in zip(formats, ours, strict=True)]
+            return [cell.name, cell.tokens, *(time * 1e3 for time in ours)], ratios
+
+        names = [f"{name or 'bf16'}, ms" for name in formats.values()]
+        print_table([*names, *formats], map(describe, race(contenders, options)))
+
+
+def invariance(options: argparse.Namespace) -> None:
+    """The time with batch_invariant over that without."""
+    formats = [None, *(options.formats or FORMATS)]
+    contenders = {
+        f"{runner} {name}": Contender(runner, weights=name)
+        for name in formats
+        for runner in ("fused", "invariant")
+    }
+    rows = (
+        (
+            [c.name, c.tokens],
+            [c.seconds[f"invariant {n}"] / c.seconds[f"fused {n}"] for n in formats],
+        )
+        for c in race(contenders, options)
+    )
+    print_table([name or "bf16" for name in formats], rows)
 
 
 def types(options: argparse.Namespace) -> None:

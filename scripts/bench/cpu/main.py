@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 
@@ -12,12 +13,15 @@ from . import layers, model, ops
 FOUR_SHAPES = ["granite", "qwen3_30b", "ernie_21b", "ernie_300b_tp8"]
 TABLES: Tables = {
     "peers": (layers.peers, FOUR_SHAPES, [1, 8, 64, 512, 2048]),
+    "ggml": (layers.ggml, FOUR_SHAPES[:1], [1, 8, 64, 512, 2048]),
     "types": (layers.types, FOUR_SHAPES[:1], [1, 8, 64, 512, 2048]),
     "quantised": (layers.quantised, FOUR_SHAPES[:2], [1, 8]),
+    "invariance": (layers.invariance, FOUR_SHAPES[:1], [1, 8]),
     "model": (model.model, [], [512]),
     "model-tokens": (model.model_tokens, [], []),
     "overhead": (ops.overhead, [], []),
     "small-ops": (ops.small_ops, FOUR_SHAPES[:2], [1, 64, 2048, 20480]),
+    "faults": (ops.faults, FOUR_SHAPES[:2], [1, 8, 64, 512, 2048]),
     "growth": (ops.growth, FOUR_SHAPES[:2], [2048, 20480]),
 }
 
@@ -31,5 +35,11 @@ def main(argv: Sequence[str]) -> None:
             default=importlib.util.find_spec(package) and sys.executable,
             help=f"an interpreter that has {package}, by its full path; '' leaves this peer out",
         )
+    parser.add_argument(
+        "--ggml-prefix",
+        metavar="FOLDER",
+        type=os.path.abspath,
+        help="where ggml's include/ and lib/ are",
+    )
     options = parser.parse_args(argv)
     run_table(TABLES, options)

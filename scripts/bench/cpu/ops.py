@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import re
+import resource
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from fastdeploy_moe.testing import Problem
 
 from ..shapes import parse_shape
 from .inputs import batch_of, weights_of
-from .runners import fused
+from .runners import fused, three_ops
 
 TINY = Problem(hidden=64, width=32, experts=4, top_k=2)
 
@@ -94,6 +95,24 @@ def small_ops(options: argparse.Namespace) -> None:
             print_row(
                 name, tokens, *(f"{s * 1e6:.1f}" for s in seconds.values()), *map(round, rates)
             )
+
+
+def faults(options: argparse.Namespace) -> None:
+    """The pages that a steady call faults in."""
+    warm_up, calls = 2, 4
+    print_header("shape", "T", "three ops", "moe_experts")
+    for name in options.shapes:
+        shape = parse_shape(name, layout=options.layout)
+        runners = [runner(weights_of(shape)) for runner in (three_ops, fused)]
+        for tokens in options.tokens:
+            counts = []
+            for runner in runners:
+                call, totals = runner(batch_of(shape, tokens)), []
+                for _ in range(warm_up + calls):
+                    call()
+                    totals.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+                counts.append((totals[-1] - totals[warm_up - 1]) / calls)
+            print_row(name, tokens, *counts)
 
 
 def peak_extra_bytes(call: Callable[[], Any]) -> int:

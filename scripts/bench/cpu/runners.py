@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import importlib
 import importlib.util
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,16 +59,19 @@ def _paddle_experts(weights: Weights) -> Any:
     return ExpertWeights(**fields)
 
 
-def fused(weights: Weights) -> Runner:
+def fused(weights: Weights, **options: Any) -> Runner:
     from fastdeploy_moe import moe_experts
 
     experts = _paddle_experts(weights)
 
     def prepare(batch: Batch) -> Call:
         x, ids, slot_weights = batch.x.paddle(), batch.ids.paddle(), batch.weights.paddle()
-        return lambda: moe_experts(x, ids, slot_weights, experts)
+        return lambda: moe_experts(x, ids, slot_weights, experts, **options)
 
     return prepare
+
+
+invariant = functools.partial(fused, batch_invariant=True)
 
 
 def three_ops(weights: Weights) -> Runner:
@@ -167,6 +173,54 @@ def vllm(stored: Weights) -> Runner:
     return _torch_runner(run)
 
 
+@functools.cache
+def _ggml_library() -> Any:
+    library = ctypes.CDLL(os.environ["GGML_LAYER"])
+    library.row_bytes.restype = ctypes.c_size_t
+    return library
+
+
+@functools.cache
+def _ggml_matrices(up_gate: Bits, down: Bits, kind: bytes) -> list[Array]:
+    """The gate's, the up's and the down's, from [E,N,K]."""
+    library, stacks = _ggml_library(), []
+    for stack in (*np.split(up_gate.array(), 2, axis=1), down.array()):
+        experts, outputs, inputs = stack.shape
+        stacks.append(np.empty((experts, outputs * library.row_bytes(kind, inputs)), np.uint8))
+        for matrix, to in zip(stack, stacks[-1], strict=True):
+            floats = np.ascontiguousarray(matrix, np.float32)
+            library.quantize(kind, floats.ctypes, to.ctypes, outputs, inputs)
+    return stacks
+
+
+def ggml(stored: Weights) -> Runner:
+    """GGML_LAYER names the built ggml_layer.cc, and GGML_TYPE the type to give the weights."""
+    from fastdeploy_moe._arrays import aligned_empty
+
+    kind, down = os.environ["GGML_TYPE"].encode(), stored["down_proj_weight"]
+    experts, hidden, width = down.shape
+    matrices = []
+    for stack in _ggml_matrices(stored["up_gate_proj_weight"], down, kind):
+        matrices.append(aligned_empty(stack.shape, stack.dtype))
+        np.copyto(matrices[-1], stack)
+
+    def prepare(batch: Batch) -> Call:
+        x, weights = (np.ascontiguousarray(b.array(), np.float32) for b in (batch.x, batch.weights))
+        ids, output = np.ascontiguousarray(batch.ids.array(), np.int32), np.empty_like(x)
+        sizes = len(x), hidden, width, experts, ids.shape[1]
+        pointers = [array.ctypes for array in (*matrices, x, ids, weights, output)]
+
+        def call() -> Any:
+            _ggml_library().run(kind, *sizes, *pointers)
+            return output
+
+        return call
+
+    return prepare
+
+
 def as_float32(output: Any) -> Array:
+    if isinstance(output, np.ndarray):
+        return output.copy()
     floats = output.astype("float32") if hasattr(output, "astype") else output.float()
     return np.asarray(floats.numpy())

@@ -20,7 +20,7 @@ from typing import Any
 from . import ENVIRONMENT, runners
 
 CHECKED_TOKENS = 2
-TURN_SECONDS = 0.1
+TURN_SECONDS = 0.05
 
 
 class Worker:
