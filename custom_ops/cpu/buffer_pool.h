@@ -17,18 +17,18 @@ namespace moe::cpu {
 // since a tensor may outlive this library's statics.
 class BufferPool {
  public:
-  // malloc already keeps most blocks that are smaller.
-  static constexpr size_t kLeastBytes = kHugePage;
+  // The size from which glibc's malloc may map a block, or trim it off its heap.
+  static constexpr size_t kLeastBytes = 128 << 10;
 
   // Throws std::bad_alloc. Any thread may release the buffer.
   static std::shared_ptr<void> take(size_t bytes) {
     static BufferPool pool;
-    const Buffer buffer = pool.acquire(round_up(bytes, kHugePage));
+    const Buffer buffer = pool.acquire(round_up(bytes, page_for(bytes)));
     return {buffer.data, [buffer](void*) { pool.release(buffer); }};
   }
 
  private:
-  static constexpr int kMaxIdleBuffers = 8;
+  static constexpr int kMaxIdleBuffers = 16;
   static constexpr size_t kMaxIdleBytes = size_t{2} << 30;
 
   struct Buffer {
@@ -36,15 +36,17 @@ class BufferPool {
     size_t bytes;
   };
 
+  static size_t page_for(size_t bytes) { return bytes < kHugePage ? 4 << 10 : kHugePage; }
+
   Buffer acquire(size_t bytes) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     for (int i = lock ? idle_count_ : 0; i-- > 0;) {
       if (idle_[i].bytes >= bytes && idle_[i].bytes <= bytes + bytes / 2) return remove_idle(i);
     }
-    void* data = std::aligned_alloc(kHugePage, bytes);
+    void* data = std::aligned_alloc(page_for(bytes), bytes);
     while (!data && lock && idle_count_ > 0) {
       std::free(remove_idle(0).data);
-      data = std::aligned_alloc(kHugePage, bytes);
+      data = std::aligned_alloc(page_for(bytes), bytes);
     }
     if (!data) throw std::bad_alloc();
     prefer_huge_pages(data, bytes);
@@ -58,7 +60,7 @@ class BufferPool {
       std::free(remove_idle(0).data);
     }
     // The pages stay mapped, but the system may take them if it runs short.
-    madvise(buffer.data, buffer.bytes, MADV_FREE);
+    if (buffer.bytes >= kHugePage) madvise(buffer.data, buffer.bytes, MADV_FREE);
     idle_[idle_count_++] = buffer;
     idle_bytes_ += buffer.bytes;
   }

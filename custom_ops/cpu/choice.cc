@@ -103,7 +103,7 @@ void explain_gemms(const Choice& choice, std::ostream& text) {
   const bool is_dense = weights.format == WeightFormat::kDense;
   const auto kernel_of = [&](const Projection& matrix) {
     if (matrix.layout == WeightLayout::kKN) return "[K,N] GEMM";
-    if (is_dense) return explain(choose_dense_nk_kernel(isa, choice.most_rows));
+    if (is_dense) return explain(choose_dense_nk_kernel(isa, choice.most_rows, matrix.inputs));
     return explain(choose_nk_kernel(isa, arithmetic, weight_bits(weights), choice.most_rows,
                                     choice.batch_invariant));
   };

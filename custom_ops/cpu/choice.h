@@ -45,13 +45,12 @@ enum class NkKernel {
   kPacked,    // weights are rearranged and decoded into the L1 cache, once for all rows
 };
 
-// Dense weights have no GEMV, and stream while one micro-kernel holds all rows.
-MOE_INLINE constexpr int most_dense_streamed_rows(Isa isa) {
-  return isa.accumulators / kSpanLanes * (isa.lanes / kSpanLanes);
-}
-
-MOE_INLINE constexpr NkKernel choose_dense_nk_kernel(Isa isa, int64_t rows) {
-  return rows <= most_dense_streamed_rows(isa) ? NkKernel::kStreamed : NkKernel::kPacked;
+// Dense weights have no GEMV. They stream while one micro-kernel holds all rows, and the L2 cache
+// their whole inputs. Packing needs a micro-kernel's worth of rows.
+MOE_INLINE constexpr NkKernel choose_dense_nk_kernel(Isa isa, int64_t rows, int64_t depth) {
+  const int operands = isa.accumulators / kSpanLanes, spans = isa.lanes / kSpanLanes;
+  const bool fits = rows <= operands * spans && rows * depth <= kMaxPackedInputs;
+  return fits || rows < operands ? NkKernel::kStreamed : NkKernel::kPacked;
 }
 
 // The rest is for quantised weights, and `bits` is the size of a weight. The GEMV scales each row's

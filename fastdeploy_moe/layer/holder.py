@@ -117,7 +117,7 @@ class ParameterHolder(Layer):
         """A deep copy, with all that a subclass has added, but with these tensors for its own."""
         replaced = {id(value): None for name, value in self._tensors().items() if name in tensors}
         # Or the copying would first move the matrices that it is about to leave out.
-        transposed = vars(self).pop("_transposed", ())
+        transposed = self.__dict__.pop("_transposed", ())
         try:
             layer = copy.deepcopy(self, replaced)
         finally:
@@ -186,7 +186,7 @@ class ParameterHolder(Layer):
         """Moves the matrices that `from_pretrained` left as [E,N,K] to [E,K,N], for good."""
         for weight in self._transposed:
             make_contiguous(weight)
-        vars(self).pop("_transposed", None)
+        self.__dict__.pop("_transposed", None)
 
     def before_store(self) -> None:
         if self._transposed:
@@ -194,7 +194,7 @@ class ParameterHolder(Layer):
 
     def __getstate__(self) -> dict[str, Any]:
         self.make_contiguous()
-        return vars(self)
+        return self.__dict__
 
     def before_cast(self, dtype: Any) -> None:
         try:

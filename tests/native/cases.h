@@ -182,7 +182,7 @@ inline ops::Experts experts(Draw& draw) {
 // More inputs than one K block holds. One row has an outlier, which int16 is too coarse for.
 inline ops::SharedExpert deep_expert(Draw& draw) {
   const Layer one = layer(draw, 1, DType::kBFloat16, 130);
-  const Tensor x = draw.floats({draw.one_of({1, 5, 14}), one.hidden}, one.dtype, -1, 1);
+  const Tensor x = draw.floats({draw.one_of({1, 5, 14, 33}), one.hidden}, one.dtype, -1, 1);
   numbers::store(x.data, one.dtype, 3, 3000);
   return {x, one.weights};
 }

@@ -28,10 +28,10 @@ def test_an_outlier_that_the_weights_ignore_costs_no_accuracy(matrix_backend, to
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
-@pytest.mark.parametrize(("hidden", "width"), [(2600, 70), (45, 1100)])
+@pytest.mark.parametrize(("hidden", "width"), [(11003, 20), (45, 1100)])
 def test_dense_nk_kernels_give_the_same_bits(matrix_backend, hidden, width, dtype):
     """From one streamed row to packed rows in several K blocks, with ragged slices and panels."""
-    problem = Problem(150, hidden, width, experts=1, top_k=1, dtype=dtype, layout="nk")
+    problem = Problem(70, hidden, width, experts=1, top_k=1, dtype=dtype, layout="nk")
     arguments = problem.arguments("moe_experts")
     verify(matrix_backend, "moe_experts", arguments)
     whole = matrix_backend.call("moe_experts", arguments)
@@ -40,8 +40,9 @@ def test_dense_nk_kernels_give_the_same_bits(matrix_backend, hidden, width, dtyp
         assert_same_bits(matrix_backend.call("moe_experts", arguments | few), whole[:tokens])
 
 
-def test_a_large_output_takes_the_pages_of_a_released_one(backend):
-    arguments = Problem(2100, 4096, 8, experts=2, top_k=2).arguments("moe_expert_dispatch")
+@pytest.mark.parametrize("tokens", [50, 2100])
+def test_a_large_output_takes_the_pages_of_a_released_one(backend, tokens):
+    arguments = Problem(tokens, 4096, 8, experts=2, top_k=2).arguments("moe_expert_dispatch")
     tensors = {
         name: backend.tensor(value) if isinstance(value, np.ndarray) else value
         for name, value in arguments.items()
@@ -52,5 +53,5 @@ def test_a_large_output_takes_the_pages_of_a_released_one(backend):
         backend.launch("moe_expert_dispatch", tensors)
         return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
-    assert min(page_faults() for _ in range(4)) < 8  # its 33 MiB are 17 pages, even if huge
+    assert min(page_faults() for _ in range(4)) < 8  # 33 MiB are 17 pages, even if huge
     verify(backend, "moe_expert_dispatch", arguments)

@@ -95,12 +95,18 @@ struct Fp8Decoder : InOrder<8> {
   MOE_INLINE static typename Math::Operand operand(const Words* words, int k) {
     const Words word = words[k / 4];
 #ifdef MOE_HAS_FLOAT8_PAIRS
-    if constexpr (std::is_same_v<Math, BFloat16Math>) return float8_pairs(word, k % 4);
-#endif
+    const ShortPairs pairs = float8_pairs(word, k % 4 / 2 * 2);
+    if constexpr (std::is_same_v<Math, BFloat16Math>) {
+      return pairs;
+    } else {
+      return Floats(k % 2 ? Words(pairs) & 0xffff0000 : Words(pairs) << 16);
+    }
+#else
     return Math::operand_of(k, [&](int i) MOE_INLINE_LAMBDA {
       const ShortPairs in_high_byte = ShortPairs(word) << (i % 2 ? 0 : 8);
       return from_float16(half_of(Words(float8_in_float16(in_high_byte)), i % 4 / 2));
     });
+#endif
   }
 
   MOE_INLINE static int64_t group_size(const Projection& matrix) {

@@ -22,7 +22,7 @@ class DensePacked {
 
   // The inputs follow, as [slices, rows].
   struct Scratch {
-    Operand packed[Depths::kSlice / Depths::kStep + kSpans][kSpanLanes];
+    Operand packed[Depths::kSlice / Depths::kStep][kSpanLanes];
     T edge[kLanes][Depths::kSlice];
   };
 
@@ -88,7 +88,7 @@ class DensePacked {
   static void pack_inputs(const Gemm gemm, Interval block, Inputs* inputs) {
     for (int row = 0; row < gemm.rows; ++row) {
       const T* input = static_cast<const T*>(gemm.inputs[row]) + block.first;
-      // Rows are scattered, so the hardware cannot see the next coming.
+      // Rows are scattered, so the hardware cannot see those that follow coming.
       const T* next = static_cast<const T*>(gemm.inputs[min(row + 2, gemm.rows - 1)]) + block.first;
       Inputs* to = inputs + row;
       for (int k = 0, depth; k < block.count; k += depth, to += gemm.rows) {

@@ -25,44 +25,40 @@ class DenseStreamed {
 
  public:
   static size_t scratch_bytes(int64_t depth, int rows) {
-    const int64_t inputs = round_up(depth, Depths::kLine) * round_up(rows, kSpans);
-    return min<int64_t>(inputs, kMaxPackedInputs) * sizeof(typename Math::Scalar);
+    return round_up(depth, Depths::kLine) * round_up(rows, kSpans) * sizeof(typename Math::Scalar);
   }
 
-  static void multiply(Gemm gemm) {
+  static void multiply(const Gemm& gemm) {
     with_constant<kMostSpanOperands>(ceil_div(gemm.rows, kSpans), [&](auto vectors) {
-      // K blocks break the streams, so they are as deep as the scratch memory allows.
-      gemm.k_block = kMaxPackedInputs / (vectors * kSpans) / kNkDepthUnit * kNkDepthUnit;
-      for (Interval block = gemm.block_after({}); block.count; block = gemm.block_after(block)) {
-        multiply_block<vectors, streams_for(vectors)>(gemm, block);
-      }
+      multiply_rows<vectors, streams_for(vectors)>(gemm);
     });
   }
 
  private:
   // Here and below, `gemm` is passed by value so that no store can alias it.
   template <int kVectors, int kStreams>
-  static void multiply_block(const Gemm gemm, Interval block) {
+  static void multiply_rows(const Gemm gemm) {
     constexpr int kKernels = kStreams / kSpanLanes;
     const int range = ceil_div(gemm.columns, kStreams * kLanes) * kLanes;
-    const int64_t stride = gemm.matrix.inputs;
+    const int64_t depth = gemm.matrix.inputs;
     for (int half = 0; half < gemm.halves; ++half) {
-      const T* weights = gemm.weight_at<T>(half, 0, block.first);
+      const T* weights = gemm.weight_at<T>(half, 0, 0);
       // Past the edge, the last column stands in.
       const auto column_of = [&](int stream, int index) MOE_INLINE_LAMBDA {
-        return weights + min(stream * range + index, gemm.columns - 1) * stride;
+        return weights + min(stream * range + index, gemm.columns - 1) * depth;
       };
       for (int at = 0; at < kAllLeadBytes / kStreams; at += kCacheLine) {
         for (int s = 0; s < kStreams; ++s) prefetch(column_of(s, 0), at);
       }
-      if (half == 0) pack_inputs(gemm, block, kVectors * kSpans);
+      if (half == 0) pack_inputs(gemm, kVectors * kSpans);
       for (int first = 0; first < range; first += kLanes) {
         Floats sums[kLanes][kKernels][kVectors];
-        for (int i = 0; i < kLanes; ++i) {
+        if (gemm.columns - first < kLanes) __builtin_memset(sums, 0, sizeof sums);
+        for (int i = 0; i < min(gemm.columns - first, kLanes); ++i) {
           const T* streams[kStreams];
           MOE_UNROLL
           for (int s = 0; s < kStreams; ++s) streams[s] = column_of(s, first + i);
-          multiply_columns(streams, block.count, static_cast<Operand*>(gemm.scratch), sums[i]);
+          multiply_columns(streams, depth, static_cast<Operand*>(gemm.scratch), sums[i]);
         }
         for (int j = 0; j < kKernels * kVectors; ++j) {
           const int kernel = j / kVectors, v = j % kVectors;
@@ -74,8 +70,7 @@ class DenseStreamed {
             const int row = v * kSpans + i / kSpanLanes;
             const int column = (kernel * kSpanLanes + i % kSpanLanes) * range + first;
             if (row >= gemm.rows || column >= gemm.columns) continue;
-            float* to = gemm.accumulators_at(row, half, column);
-            store(to, block.first ? load(to) + Floats(by_row[i]) : Floats(by_row[i]));
+            store(gemm.accumulators_at(row, half, column), Floats(by_row[i]));
           }
         }
       }
@@ -83,15 +78,16 @@ class DenseStreamed {
   }
 
   // As [steps, rows] spans. The last row stands in for those that fill up a vector.
-  static void pack_inputs(const Gemm gemm, Interval block, int rows) {
+  static void pack_inputs(const Gemm gemm, int rows) {
+    const int depth = gemm.matrix.inputs;
     for (int row = 0; row < rows; ++row) {
-      const T* input = static_cast<const T*>(gemm.inputs[min(row, gemm.rows - 1)]) + block.first;
-      const T* next = static_cast<const T*>(gemm.inputs[min(row + 1, gemm.rows - 1)]) + block.first;
+      const T* input = static_cast<const T*>(gemm.inputs[min(row, gemm.rows - 1)]);
+      const T* next = static_cast<const T*>(gemm.inputs[min(row + 1, gemm.rows - 1)]);
       Span* to = static_cast<Span*>(gemm.scratch) + row;
-      for (int k = 0; k < block.count; k += Depths::kLine) {
+      for (int k = 0; k < depth; k += Depths::kLine) {
         __builtin_prefetch(next + k);
         T edge[Depths::kLine];
-        const int left = block.count - k;
+        const int left = depth - k;
         const T* line = left < Depths::kLine ? Depths::padded(input + k, left, edge) : input + k;
         MOE_UNROLL
         for (int i = 0; i < Depths::kLine; i += Depths::kStep, to += rows) {

@@ -48,6 +48,7 @@ class CheckedGemmNk {
     Gemm again = gemm;
     again.rows = count;
     again.inputs = inputs;
+    again.batch_invariant = true;
     again.accumulators = static_cast<float*>(gemm.scratch) +
                          Precise::scratch_bytes(gemm.matrix.inputs, count) / sizeof(float);
     Precise::template multiply<T>(again, votes);

@@ -14,13 +14,18 @@ class GemmDenseNk {
 
  public:
   static size_t scratch_bytes(int64_t depth, int rows, size_t) {
-    return max(Streamed::scratch_bytes(depth, min(rows, most_dense_streamed_rows(kIsa))),
-               Packed::scratch_bytes(depth, rows));
+    int streamed = rows;
+    while (!streams(streamed, depth)) --streamed;
+    return max(Streamed::scratch_bytes(depth, streamed), Packed::scratch_bytes(depth, rows));
   }
 
   static void multiply(const Gemm& gemm) {
-    const bool streams = choose_dense_nk_kernel(kIsa, gemm.rows) == NkKernel::kStreamed;
-    streams ? Streamed::multiply(gemm) : Packed::multiply(gemm);
+    streams(gemm.rows, gemm.matrix.inputs) ? Streamed::multiply(gemm) : Packed::multiply(gemm);
+  }
+
+ private:
+  static bool streams(int rows, int64_t depth) {
+    return choose_dense_nk_kernel(kIsa, rows, depth) == NkKernel::kStreamed;
   }
 };
 

@@ -95,6 +95,7 @@ class NkGemv {
   }
 
  private:
+  // Loads the steps of some columns, and prefetches as many bytes as it loads.
   template <int kVectors>
   struct Reader {
     const uint8_t* weights[kVectors];
@@ -124,7 +125,8 @@ class NkGemv {
     // A step may hold several segments, each in a span of its own, or in a part of one.
     constexpr int kSpanDepth = kSpanLanes * kWordDepth;
     constexpr int kSegmentLanes = min(max(kSegment, kSpanDepth), kStepDepth) / kWordDepth;
-    // Four vectors of sums fold into one, so two rows may share it.
+    // Four vectors of sums fold into one, so two rows may share it. Each span then has its lanes as
+    // [rows, vectors], and the totals stay in those lanes until the column ends.
     constexpr int kSharing = min(kSpanLanes / kVectors, kRows), kTotals = ceil_div(kRows, kSharing);
     const Ints lane = kLaneNumbers<Ints>, in_second_row = lane % kSpanLanes >= kVectors;
     const Ints columns = lane % kVectors * kVectorColumns + lane / kStepWords;
@@ -198,12 +200,14 @@ class NkGemv {
   // Lane v of each span gets the sum of the v-th vector over the kCount lanes around it.
   template <int kCount, int kVectors>
   MOE_INLINE static Ints add_lanes(const Ints (&vectors)[kVectors]) {
-    if constexpr (kVectors == 2)
+    if constexpr (kVectors == 2) {
       return across_lanes<kCount, 2>(fold<1>(vectors[0], vectors[1]), add<Ints>);
-    else
+    } else {
       return add_lanes<kCount>(vectors, vectors + 2);
+    }
   }
 
+  // The same for two pairs of vectors.
   template <int kCount>
   MOE_INLINE static Ints add_lanes(const Ints* first, const Ints* second) {
     const Ints sums = fold<2>(fold<1>(first[0], first[1]), fold<1>(second[0], second[1]));
@@ -256,8 +260,8 @@ class NkGemv {
     return starts;
   }
 
-  // For the lanes of a vector of columns, in the step whose first lane is at input k. Here and
-  // below, broadcasts stream about twice as fast as loads of whole vectors do.
+  // For the lanes of a vector of columns, in the step whose first lane is at input k. Broadcasts
+  // stream about twice as fast as loads of whole vectors do.
   MOE_INLINE static Floats scales_of(const Panel& panel, int k, int column) {
     const auto at = [&](int input) MOE_INLINE_LAMBDA {
       const float* scales = panel.scales_at(input) + column;

@@ -5,6 +5,7 @@
 
 #define MOE_VECTOR_BYTES 32
 #define MOE_HAS_INT16_PAIRS
+#define MOE_HAS_FLOAT8_PAIRS
 #include "cpu/simd/types.h"
 
 namespace moe::cpu {
@@ -21,11 +22,35 @@ MOE_INLINE Ints multiply_add(Int16Pairs a, Int16Pairs b, Ints c) {
   return c;
 }
 
+// The entry that each byte's low nibble names, or zero if its highest bit is set.
+MOE_INLINE Words look_up_bytes(Words bytes, NibbleTable table) {
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(bytes)));
+}
+
 // The entries that one of the four nibbles of each 16 bits names. One shuffle serves two nibbles.
 MOE_INLINE Int16Pairs look_up(ShortPairs codes, int nibble, NibbleTable table) {
-  const Int16Pairs bytes = Int16Pairs(_mm256_shuffle_epi8(
-      _mm256_broadcastsi128_si256(__m128i(table)), __m256i(codes >> nibble % 2 * 4 & 0x0f0f)));
+  const Words bytes = look_up_bytes(Words(codes >> nibble % 2 * 4 & 0x0f0f), table);
   return Int16Pairs(ShortPairs(bytes) << (nibble < 2 ? 8 : 0)) >> 8;
+}
+
+// As in avx512_bf16.h. Without masks, the subnormals and NaN are mended by flipping bits.
+MOE_INLINE ShortPairs float8_pairs(Words bytes, int first) {
+  using Table = uint8_t __attribute__((vector_size(16)));
+  constexpr NibbleTable kByPair{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+  const Words codes =
+      Words(_mm256_shuffle_epi8(__m256i(bytes), _mm256_broadcastsi128_si256(__m128i(kByPair))));
+  constexpr Table kHigh{0x38, 0x39, 0x3a, 0x3b, 0x3c, 0x3d, 0x3e, 0x3f,
+                        0xb8, 0xb9, 0xba, 0xbb, 0xbc, 0xbd, 0xbe, 0xbf};
+  // For NaN, and then the magnitudes 0 to 7.
+  constexpr Table kLowFlips{0, 0, 0x10, 0xa0, 0xf0, 0x40, 0x70, 0x20, 0x10};
+  constexpr Table kHighFlips{0x40, 0x38, 0x0f, 0x0f, 0x0f};
+  const Words listed =
+      (Words(_mm256_add_epi8(__m256i(codes), _mm256_set1_epi8(1))) & 0x7f7f7f7f) + 0x70707070;
+  const auto low =
+      __m256i((codes << 4 & 0xf0f0f0f0) ^ look_up_bytes(listed, NibbleTable(kLowFlips)));
+  const auto high = __m256i(look_up_bytes(codes >> 4 & 0x0f0f0f0f, NibbleTable(kHigh)) ^
+                            look_up_bytes(listed, NibbleTable(kHighFlips)));
+  return ShortPairs(first ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high));
 }
 
 MOE_INLINE Words widen(Shorts values) { return Words(_mm256_cvtepu16_epi32(__m128i(values))); }
