@@ -2,7 +2,7 @@
 // vector has a different row in each span, and one pass over the weights serves all rows.
 //
 // Memory gives its full rate to a few long streams, but not to neighbouring columns that are read
-// side by side. So the tile's columns are cut into a few ranges, and one of each is read at a time.
+// side by side. So the tile's columns are cut into four ranges, and one of each is read at a time.
 #pragma once
 
 #include "cpu/kernels/prefetch.h"
@@ -15,13 +15,8 @@ template <class T, class Math>
 class DenseStreamed {
   using Operand = typename Math::Operand;
   using Depths = SpanDepths<T, Math>;
-
-  // A column advances one step in the time that a multiplication takes. Where that is few bytes,
-  // a second micro-kernel's columns are needed to keep up with memory.
-  static constexpr int streams_for(int vectors) {
-    return vectors == 1 && Depths::kStep * sizeof(T) < sizeof(Span) ? 2 * kSpanLanes : kSpanLanes;
-  }
-  static constexpr int kAllLeadBytes = 10 << 10;  // of all streams together
+  static constexpr int kStreams = kSpanLanes;
+  static constexpr int kStreamLeadBytes = 2560;  // any more crowds the inputs out of the L1 cache
 
  public:
   static size_t scratch_bytes(int64_t depth, int rows) {
@@ -29,16 +24,14 @@ class DenseStreamed {
   }
 
   static void multiply(const Gemm& gemm) {
-    with_constant<kMostSpanOperands>(ceil_div(gemm.rows, kSpans), [&](auto vectors) {
-      multiply_rows<vectors, streams_for(vectors)>(gemm);
-    });
+    with_constant<kMostSpanOperands>(ceil_div(gemm.rows, kSpans),
+                                     [&](auto vectors) { multiply_rows<vectors>(gemm); });
   }
 
  private:
   // Here and below, `gemm` is passed by value so that no store can alias it.
-  template <int kVectors, int kStreams>
+  template <int kVectors>
   static void multiply_rows(const Gemm gemm) {
-    constexpr int kKernels = kStreams / kSpanLanes;
     const int range = ceil_div(gemm.columns, kStreams * kLanes) * kLanes;
     const int64_t depth = gemm.matrix.inputs;
     for (int half = 0; half < gemm.halves; ++half) {
@@ -47,12 +40,12 @@ class DenseStreamed {
       const auto column_of = [&](int stream, int index) MOE_INLINE_LAMBDA {
         return weights + min(stream * range + index, gemm.columns - 1) * depth;
       };
-      for (int at = 0; at < kAllLeadBytes / kStreams; at += kCacheLine) {
+      for (int at = 0; at < kStreamLeadBytes; at += kCacheLine) {
         for (int s = 0; s < kStreams; ++s) prefetch(column_of(s, 0), at);
       }
       if (half == 0) pack_inputs(gemm, kVectors * kSpans);
       for (int first = 0; first < range; first += kLanes) {
-        Floats sums[kLanes][kKernels][kVectors];
+        Floats sums[kLanes][kVectors];
         if (gemm.columns - first < kLanes) __builtin_memset(sums, 0, sizeof sums);
         for (int i = 0; i < min(gemm.columns - first, kLanes); ++i) {
           const T* streams[kStreams];
@@ -60,17 +53,15 @@ class DenseStreamed {
           for (int s = 0; s < kStreams; ++s) streams[s] = column_of(s, first + i);
           multiply_columns(streams, depth, static_cast<Operand*>(gemm.scratch), sums[i]);
         }
-        for (int j = 0; j < kKernels * kVectors; ++j) {
-          const int kernel = j / kVectors, v = j % kVectors;
+        for (int v = 0; v < kVectors; ++v) {
           Words by_row[kLanes];  // as [spans, streams]
-          load_transposed<1, 0>(reinterpret_cast<const uint8_t*>(sums[0][kernel] + v),
-                                sizeof sums[0], by_row);
+          load_transposed<1, 0>(reinterpret_cast<const uint8_t*>(sums[0] + v), sizeof sums[0],
+                                by_row);
           MOE_UNROLL
           for (int i = 0; i < kLanes; ++i) {
-            const int row = v * kSpans + i / kSpanLanes;
-            const int column = (kernel * kSpanLanes + i % kSpanLanes) * range + first;
-            if (row >= gemm.rows || column >= gemm.columns) continue;
-            store(gemm.accumulators_at(row, half, column), Floats(by_row[i]));
+            const int row = v * kSpans + i / kStreams;
+            if (row >= gemm.rows) break;
+            store(gemm.accumulators_at(row, half, i % kStreams * range + first), Floats(by_row[i]));
           }
         }
       }
@@ -98,10 +89,9 @@ class DenseStreamed {
     }
   }
 
-  template <int kStreams, int kKernels, int kVectors>
+  template <int kVectors>
   MOE_INLINE static void multiply_columns(const T* (&streams)[kStreams], int depth,
-                                          const Operand* inputs,
-                                          Floats (&sums)[kKernels][kVectors]) {
+                                          const Operand* inputs, Floats (&sums)[kVectors]) {
     T edges[kStreams][Depths::kLine];
     for (int left = depth; left > 0;) {
       const int count = Depths::slice(left);
@@ -109,29 +99,22 @@ class DenseStreamed {
         MOE_UNROLL
         for (int s = 0; s < kStreams; ++s) streams[s] = Depths::padded(streams[s], count, edges[s]);
       }
-      SpanKernel<Math, kVectors> kernels[kKernels];
+      SpanKernel<Math, kVectors> kernel;
       int64_t k = 0;
       do {
         MOE_UNROLL
-        for (const T* stream : streams) prefetch(stream + k, kAllLeadBytes / kStreams);
+        for (const T* stream : streams) prefetch(stream + k, kStreamLeadBytes);
         MOE_UNROLL
         for (int i = 0; i < Depths::kLine; i += Depths::kStep, inputs += kVectors) {
-          MOE_UNROLL
-          for (int j = 0; j < kKernels; ++j) {
-            kernels[j].step([&](int v) MOE_INLINE_LAMBDA { return inputs[v]; },
-                            [&](int s) MOE_INLINE_LAMBDA {
-                              return Math::repeat_span(streams[j * kSpanLanes + s] + k);
-                            });
-          }
+          kernel.step([&](int v) MOE_INLINE_LAMBDA { return inputs[v]; },
+                      [&](int s) MOE_INLINE_LAMBDA { return Math::repeat_span(streams[s] + k); });
           k += Depths::kStep;
           asm("" : "+r"(k));  // or GCC gives each load a pointer of its own, and spills them
         }
       } while (k < count);
       MOE_UNROLL
-      for (int j = 0; j < kKernels * kVectors; ++j) {
-        Floats& sum = sums[j / kVectors][j % kVectors];
-        const Floats more = kernels[j / kVectors].sums(j % kVectors);
-        sum = left == depth ? more : sum + more;
+      for (int v = 0; v < kVectors; ++v) {
+        sums[v] = left == depth ? kernel.sums(v) : sums[v] + kernel.sums(v);
       }
       MOE_UNROLL
       for (const T*& stream : streams) stream += count;

@@ -21,17 +21,22 @@ double best_seconds(Body body) {
   return best;
 }
 
+// Each thread reads kStreams sequences of addresses at once.
+template <int kStreams>
 double read_rate() {
-  constexpr size_t kBytes = 1 << 30, kLine = 64, kLead = 8192;
-  const std::vector<char> data(kBytes + kLead, 1);
+  constexpr size_t kLine = 64, kLead = 10240 / kStreams, kStreamBytes = (1 << 30) / kStreams + 1024;
+  const std::vector<char> data(kStreams * kStreamBytes + kLead, 1);
   const auto read = [&] {
 #pragma omp for
-    for (size_t at = 0; at < kBytes; at += kLine) {
-      __builtin_prefetch(&data[at + kLead]);
-      asm volatile("" : : "r"(data[at]));
+    for (size_t at = 0; at < kStreamBytes; at += kLine) {
+#pragma GCC unroll 4
+      for (int stream = 0; stream < kStreams; ++stream) {
+        __builtin_prefetch(&data[stream * kStreamBytes + at + kLead]);
+        asm volatile("" : : "r"(data[stream * kStreamBytes + at]));
+      }
     }
   };
-  return kBytes / best_seconds(read);
+  return kStreams * kStreamBytes / best_seconds(read);
 }
 
 double multiply_rate() {
@@ -51,4 +56,6 @@ double multiply_rate() {
 #endif
 }
 
-int main() { std::printf("%.0f %.0f\n", read_rate() / 1e9, multiply_rate() / 1e9); }
+int main() {
+  std::printf("%.0f %.0f\n", std::max(read_rate<1>(), read_rate<4>()) / 1e9, multiply_rate() / 1e9);
+}
