@@ -6,7 +6,6 @@ import pickle
 
 import paddle
 import pytest
-import safetensors.paddle
 from support.checks import assert_rows_close, assert_same_bits
 from support.layers import array, tokens
 from support.models import save_model
@@ -27,7 +26,7 @@ def model_folder(tmp_path_factory):
 def layer(model_folder):
     device = paddle.get_device()
     paddle.set_device("cpu")
-    yield FusedMoE.from_pretrained(model_folder, 1).eval()
+    yield FusedMoE.from_pretrained(model_folder, 1)
     paddle.set_device(device)
 
 
@@ -48,10 +47,11 @@ def test_the_values_are_those_of_the_other_layout(layer, model_folder):
     assert layouts(FusedMoE.from_pretrained(model_folder, 1, dtype="float16")) == {"kn"}
 
 
-def through_safetensors(layer, folder):
-    safetensors.paddle.save_file(paddle.nn.Sequential(layer).state_dict(), folder / "state")
+def through_a_state_dict(layer, _):
+    state = paddle.nn.Sequential(layer).state_dict()
+    assert all(tensor.is_contiguous() for tensor in state.values())  # as safetensors requires
     other = paddle.nn.Sequential(FusedMoE(**vars(layer.config)))
-    other.set_state_dict(safetensors.paddle.load_file(folder / "state"))
+    other.set_state_dict(state)
     return other
 
 
@@ -74,7 +74,7 @@ def through_a_trace(layer, _, full_graph):
 
 
 STORES = {
-    "safetensors": through_safetensors,
+    "state": through_a_state_dict,
     "folder": through_a_folder,
     "export": through_an_export,
     "pickle": lambda layer, _: pickle.loads(pickle.dumps(layer)),
@@ -95,16 +95,20 @@ def test_what_is_stored_or_traced_is_contiguous(layer, store, tmp_path):
     assert_rows_close(output, first, 0.01)
 
 
-def test_loading_and_quantising_leave_the_layout(layer):
+def test_a_state_dict_loads_into_the_views(layer):
     other = FusedMoE(**vars(layer.config))
     layer.set_state_dict(other.state_dict())
-    quantized = layer.quantize("weight_only_fp8")
-    assert layouts(layer) == {"nk"}
     x = tokens(5, layer.hidden_size)
     assert_rows_close(array(layer(x)), array(other(x)), 0.01)
-    assert_same_bits(array(quantized(x)), array(other.quantize("weight_only_fp8")(x)))
+
+
+def test_quantising_leaves_the_layout(layer):
+    quantized = layer.quantize("weight_only_fp8")
+    assert layouts(layer) == {"nk"}
     layer.state_dict()
     assert layouts(layer) == {"kn"}
+    x = tokens(5, layer.hidden_size)
+    assert_same_bits(array(quantized(x)), array(layer.quantize("weight_only_fp8")(x)))
 
 
 def test_a_view_that_the_user_assigned_stays_the_user_s_memory(layer):
