@@ -24,14 +24,21 @@ class DenseStreamed {
   }
 
   static void multiply(const Gemm& gemm) {
+    // Rows that fill no vector are repeated by the loads, so that they take less of the L1 cache.
+    if constexpr (kSpans > 1) {
+      if (gemm.rows <= kSpans / 2) {
+        return with_constant<kSpans / 2>(gemm.rows, [&](auto rows) { multiply_rows<rows>(gemm); });
+      }
+    }
     with_constant<kMostSpanOperands>(ceil_div(gemm.rows, kSpans),
-                                     [&](auto vectors) { multiply_rows<vectors>(gemm); });
+                                     [&](auto vectors) { multiply_rows<vectors * kSpans>(gemm); });
   }
 
  private:
   // Here and below, `gemm` is passed by value so that no store can alias it.
-  template <int kVectors>
+  template <int kRows>
   static void multiply_rows(const Gemm gemm) {
+    constexpr int kVectors = ceil_div(kRows, kSpans);
     const int range = ceil_div(gemm.columns, kStreams * kLanes) * kLanes;
     const int64_t depth = gemm.matrix.inputs;
     for (int half = 0; half < gemm.halves; ++half) {
@@ -43,7 +50,7 @@ class DenseStreamed {
       for (int at = 0; at < kStreamLeadBytes; at += kCacheLine) {
         for (int s = 0; s < kStreams; ++s) prefetch(column_of(s, 0), at);
       }
-      if (half == 0) pack_inputs(gemm, kVectors * kSpans);
+      if (half == 0) pack_inputs(gemm, kRows);
       for (int first = 0; first < range; first += kLanes) {
         Floats sums[kLanes][kVectors];
         if (gemm.columns - first < kLanes) __builtin_memset(sums, 0, sizeof sums);
@@ -51,7 +58,7 @@ class DenseStreamed {
           const T* streams[kStreams];
           MOE_UNROLL
           for (int s = 0; s < kStreams; ++s) streams[s] = column_of(s, first + i);
-          multiply_columns(streams, depth, static_cast<Operand*>(gemm.scratch), sums[i]);
+          multiply_columns<kRows>(streams, depth, static_cast<Span*>(gemm.scratch), sums[i]);
         }
         for (int v = 0; v < kVectors; ++v) {
           Words by_row[kLanes];  // as [spans, streams]
@@ -89,9 +96,20 @@ class DenseStreamed {
     }
   }
 
-  template <int kVectors>
+  template <int kRows, class Input>
+  MOE_INLINE static Operand load_inputs(const Input* from) {
+    if constexpr (kRows >= kSpans) {
+      return read<Operand>(from);
+    } else if constexpr (kRows == 1) {
+      return Operand(load_span(from));
+    } else {
+      return Operand(load_twice(from));
+    }
+  }
+
+  template <int kRows, int kVectors>
   MOE_INLINE static void multiply_columns(const T* (&streams)[kStreams], int depth,
-                                          const Operand* inputs, Floats (&sums)[kVectors]) {
+                                          const Span* inputs, Floats (&sums)[kVectors]) {
     T edges[kStreams][Depths::kLine];
     for (int left = depth; left > 0;) {
       const int count = Depths::slice(left);
@@ -105,8 +123,9 @@ class DenseStreamed {
         MOE_UNROLL
         for (const T* stream : streams) prefetch(stream + k, kStreamLeadBytes);
         MOE_UNROLL
-        for (int i = 0; i < Depths::kLine; i += Depths::kStep, inputs += kVectors) {
-          kernel.step([&](int v) MOE_INLINE_LAMBDA { return inputs[v]; },
+        for (int i = 0; i < Depths::kLine; i += Depths::kStep, inputs += kRows) {
+          kernel.step([&](int v)
+                          MOE_INLINE_LAMBDA { return load_inputs<kRows>(inputs + v * kSpans); },
                       [&](int s) MOE_INLINE_LAMBDA { return Math::repeat_span(streams[s] + k); });
           k += Depths::kStep;
           asm("" : "+r"(k));  // or GCC gives each load a pointer of its own, and spills them
