@@ -6,36 +6,28 @@ namespace {
 constexpr int kLargestCluster = 8;
 constexpr int kMostScratchBytes = 64 << 10;
 
-// Of a GEMV against the grouped kernel, fitted to an H100.
-struct Costs {
-  double slowdown;
-  double again;       // of reading an expert for a further slot, mostly from the L2
-  double head_start;  // in microseconds
-};
-
-// The fewer the bits, the more of the time goes to expanding them.
-Costs costs_for(int bits) {
-  if (bits == 4) return {1.02, 0.85, 13};
-  return bits == 8 ? Costs{1.04, 0.6, 7} : Costs{1.04, 0.35, 4.5};
-}
-
-// The grouped kernel cannot be over sooner than one multiprocessor gets through a panel of each
-// matrix.
+// By two estimates in microseconds, fitted to an H100, which leave out the costs that both have.
 bool beats_grouped_kernel(const ExpertWeights& weights, int64_t shared_width,
                           const Workload& workload) {
-  constexpr double kBytesPerMicrosecond = 3.1e6, kPanelColumnsPerMicrosecond = 250;
+  constexpr double kBytesPerMicrosecond = 3.1e6;
   const int bits = describe(weights.format).bits;
   const double hidden = weights.hidden(), width = weights.width(), experts = weights.experts;
   const double experts_hit =
       experts * (1 - std::pow(1 - std::min(1.0, workload.top_k / experts), workload.tokens));
-  const double feature_time = 3 * hidden * bits / 8 / kBytesPerMicrosecond;
-  const double once = (experts_hit * width + shared_width) * feature_time;
-  const double again =
-      workload.tokens * (workload.top_k * width + shared_width) * feature_time - once;
-  const auto [slowdown, cost_again, head_start] = costs_for(bits);
-  const double panel_time = (hidden + width) / kPanelColumnsPerMicrosecond;
-  return workload.tokens == 1 ||
-         slowdown * once + cost_again * again < head_start + std::max(once, panel_time);
+  const double distinct = 3 * hidden * (experts_hit * width + shared_width);
+  const double streaming = distinct * bits / 8 / kBytesPerMicrosecond;
+
+  // A GEMV reads an expert again for each further slot, mostly from the L2.
+  constexpr double kSlowdown = 1.05, kRepeatedWeightsPerMicrosecond = 13e6;
+  const double all = 3 * hidden * workload.tokens * (workload.top_k * width + shared_width);
+  const double gemv = kSlowdown * streaming + (all - distinct) / kRepeatedWeightsPerMicrosecond;
+
+  // The grouped kernel sorts first, and each of its GEMMs also lasts at least as long as a tile.
+  constexpr double kTileInputsPerMicrosecond = 320;
+  const double grouped = (bits == 16 ? 4.7 : 7.0) +
+                         std::hypot(streaming * 2 / 3, hidden / kTileInputsPerMicrosecond) +
+                         std::hypot(streaming / 3, width / kTileInputsPerMicrosecond);
+  return workload.tokens == 1 || gemv < grouped;
 }
 
 }  // namespace
