@@ -1,3 +1,4 @@
+#include <map>
 #include <set>
 
 #include "cuda/gpu.cuh"
@@ -41,6 +42,16 @@ Gpu::Gpu(Queue queue, Workspace& workspace)
 
 Gpu::~Gpu() {
   if (callers_device_ != queue_.device) cudaSetDevice(callers_device_);
+}
+
+double Gpu::peak_bytes_per_nanosecond() const {
+  thread_local std::map<int, double> known;  // the driver is slow to tell a clock rate
+  const auto [peak, is_new] = known.try_emplace(queue_.device);
+  if (is_new) {
+    const double transfers = 2e-6 * attribute_of(queue_.device, cudaDevAttrMemoryClockRate);
+    peak->second = transfers * attribute_of(queue_.device, cudaDevAttrGlobalMemoryBusWidth) / 8;
+  }
+  return peak->second;
 }
 
 void Gpu::launch_erased(const void* kernel, Grid grid, const void** arguments) const {

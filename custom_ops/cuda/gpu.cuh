@@ -40,6 +40,7 @@ class Gpu {
 
   int generation() const { return generation_; }  // the major compute capability
   int multiprocessors() const { return multiprocessors_; }
+  double peak_bytes_per_nanosecond() const;  // of DRAM
 
   template <class T>
   T* allocate(int64_t count) const {

@@ -20,6 +20,7 @@ struct GroupedKernel {
 struct RoutedTokens : ExpertsTask {
   std::optional<ExpertWeights> shared = {};
   const float* shared_gates = nullptr;  // [T], optional: weigh its output, or else the addend
+  int64_t prefetched_bytes = 0;         // of its weights, by the kernels before
 };
 
 // Both GEMMs and the combine, for a few slots. Absent ids are 0, and absent weights 1.

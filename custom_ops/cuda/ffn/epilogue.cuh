@@ -10,19 +10,20 @@ namespace moe::cuda {
 template <int kRows>
 using Accumulators = float[kStrips][kRows / 2];
 
-// A column's value is accumulator * scale + bias.
+// A column's value is accumulator * scale() + bias(). Nothing waits for the loads until then.
 template <class Decoder>
-struct ColumnTerms {
-  float scale = Decoder::kAccumulatorScale;
-  float bias = 0.0f;
-
+class ColumnTerms {
+ public:
   ColumnTerms() = default;
   // Columns past the last get its terms.
   __device__ __forceinline__ ColumnTerms(const Projection& p, int expert, int column) {
     column = min(column, int(p.outputs) - 1);
-    if (Decoder::has_column_scales(p)) scale *= float(*Decoder::column_scale(p, expert, column));
-    if (p.bias) bias = *bias_of(p, expert, column);
+    if (Decoder::has_column_scales(p)) scale_ = *Decoder::column_scale(p, expert, column);
+    if (p.bias) bias_ = *bias_of(p, expert, column);
   }
+
+  __device__ float scale() const { return Decoder::kAccumulatorScale * float(scale_); }
+  __device__ float bias() const { return bias_; }
 
   static __device__ __forceinline__ bool are_needed(const Projection& p) {
     return Decoder::kAccumulatorScale != 1.0f || Decoder::has_column_scales(p) || p.bias;
@@ -39,6 +40,9 @@ struct ColumnTerms {
   static __device__ const auto* bias_of(const Projection& p, int expert, int column) {
     return static_cast<const typename Decoder::Element*>(p.bias) + expert * p.outputs + column;
   }
+
+  std::decay_t<decltype(*Decoder::column_scale({}, 0, 0))> scale_ = 1.0f;
+  typename Decoder::Element bias_ = 0.0f;
 };
 
 template <class Decoder, int kRows>
@@ -53,7 +57,7 @@ __device__ __forceinline__ void scale_and_add_bias(const Gemm& gemm, int expert,
 #pragma unroll
     for (int j = 0; j < kRows / 4; ++j) {
       float& value = accumulators[strip][j / 2 * 4 + 2 * half + j % 2];
-      value = value * terms.scale + terms.bias;
+      value = value * terms.scale() + terms.bias();
     }
   }
 }

@@ -24,9 +24,9 @@ void launch(const Gpu& gpu, const Plan& plan, const RoutedTokens& task) {
   const int scratch_bytes = plan.scratch_bytes(hidden);
   const int stages =
       std::min((kSharedBytes - scratch_bytes) / Ring<Decoder>::kBytesPerStage, kMostStages);
-  // DRAM is quickest with about 64 KiB on the way to each block, unless there are few.
-  const int bytes_in_flight = (blocks < 80 && plan.cluster == 1 ? 128 : 64) << 10;
-  const int in_flight = bytes_in_flight / (kWarpgroups * Ring<Decoder>::kCodeBytes);
+  // DRAM is quickest with no more than this on the way to each block.
+  constexpr int kBytesInFlight = 64 << 10;
+  const int in_flight = kBytesInFlight / (kWarpgroups * Ring<Decoder>::kCodeBytes);
   float* partial_sums = gpu.allocate<float>(clusters * hidden);
 
   gpu.launch(
@@ -34,8 +34,8 @@ void launch(const Gpu& gpu, const Plan& plan, const RoutedTokens& task) {
       {blocks, kThreads, size_t(stages * Ring<Decoder>::kBytesPerStage + scratch_bytes),
        plan.cluster},
       {stack_of<Decoder>(task.weights), task.shared ? stack_of<Decoder>(*task.shared) : Stack{},
-       task.choices, task.slot_weights, task.shared_gates, task.input, partial_sums, plan, stages,
-       std::min(in_flight, stages)});
+       task.choices, task.slot_weights, task.shared_gates, task.input, partial_sums, plan,
+       Traffic::of(gpu, task), stages, std::min(in_flight, stages)});
   enqueue_sum(gpu, task, partial_sums, clusters / tokens);
 }
 

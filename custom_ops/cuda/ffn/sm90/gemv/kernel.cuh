@@ -9,6 +9,7 @@
 
 #include "cuda/ffn/choice.cuh"
 #include "cuda/ffn/epilogue.cuh"
+#include "cuda/ffn/sm90/gemv/pace.cuh"
 #include "cuda/ffn/sm90/weight_loader.cuh"
 #include "cuda/mma_sync.cuh"
 
@@ -32,6 +33,7 @@ struct Parameters {
   const void* input;
   float* partial_sums;  // [T, clusters for each token, H]
   Plan plan;
+  Traffic traffic;
   int stages, stages_in_flight;
 };
 
@@ -103,13 +105,21 @@ struct Work {
   __device__ int strip() const { return rank % kStrips; }
   __device__ int first_span() const { return rank / kStrips; }
   __device__ int span_step() const { return ranks / kStrips; }
+
+  // The stages that it loads in each of the two.
+  __device__ float2 loads() const {
+    const auto count = [&](int first, unsigned step) {
+      return float(units * ((spans + step - 1 - first) / step));
+    };
+    return {count(first_span(), span_step()), count(rank, ranks)};
+  }
 };
 
 // 2. Producers. They run on into the second matrix while the consumers meet.
 
 template <class Decoder>
 __device__ __forceinline__ void produce(const Parameters& p, const Work<Decoder>& work,
-                                        Ring<Decoder> ring, int expert) {
+                                        Ring<Decoder> ring, int expert, Pace pace, float2 loads) {
   constexpr int kCount = kStripsPerStage<Decoder>;
   const Stack& stack = work.stack(p);
   Pipeline oldest = ring;
@@ -117,6 +127,7 @@ __device__ __forceinline__ void produce(const Parameters& p, const Work<Decoder>
   const auto load = [&](const CUtensorMap& map, auto strip_at) {
     if (++in_flight > p.stages_in_flight) oldest.wait_until_full(), oldest.advance();
     ring.wait_until_empty();
+    pace.await_turn();
     Loader<Decoder>::load(map, uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST), ring, ring.codes(),
                           ring.scales(), strip_at);
     if constexpr (Loader<Decoder>::kUsesCpAsync) ring.mark_full_after_copies();
@@ -124,6 +135,8 @@ __device__ __forceinline__ void produce(const Parameters& p, const Work<Decoder>
     ring.advance();
   };
 
+  constexpr float kShareOfFirstMatrix = 2.0f / 3;
+  pace.spread(loads.x, 0.0f, kShareOfFirstMatrix);
 #pragma unroll 1
   for (int unit = 0; unit < work.units; ++unit) {
     const int column = stack.up.strip_column(work.panel(unit), work.strip());
@@ -132,6 +145,7 @@ __device__ __forceinline__ void produce(const Parameters& p, const Work<Decoder>
       load(stack.maps[0],
            [&](int i) { return Strip{stack.up.weights, expert, column, span * kCount + i}; });
   }
+  pace.spread(loads.y, kShareOfFirstMatrix, 1.0f);
 #pragma unroll 1
   for (int span = work.rank; span < work.spans; span += work.ranks) {
 #pragma unroll 1
@@ -160,7 +174,8 @@ class Consumer {
         meeting_(reinterpret_cast<StageBarriers*>(scratch), 1),
         activated_(reinterpret_cast<T*>(scratch + sizeof(StageBarriers))),
         x_(activated_ + kMostUnits * kStripColumns),
-        sums_(reinterpret_cast<float*>(x_ + round_up(hidden_, 4 * kBlockK))) {}
+        up_terms_(reinterpret_cast<float2*>(x_ + round_up(hidden_, 4 * kBlockK))),
+        sums_(reinterpret_cast<float*>(up_terms_ + p.plan.units_each * kPanelColumns)) {}
 
   __device__ void expect_sums() const {
     meeting_.barriers(0).initialize(1, 1);
@@ -180,12 +195,11 @@ class Consumer {
     expert_ = expert;
     weight_ = work_.slot < 0 ? (p_.shared_gates ? p_.shared_gates[work_.token] : 1.0f)
                              : (p_.slot_weights.data ? p_.slot_weights[work_.slot] : 1.0f);
+#pragma unroll 1
     for (int column = threadIdx.x * 16; column < hidden_ && has_down_terms();
          column += kConsumerThreads * 16)
       ColumnTerms<Decoder>::prefetch(stack_.down, expert, column);
-    if (unit() < work_.units)
-      ColumnTerms<Decoder>::prefetch(stack_.up.weights, expert,
-                                     up_column(threadIdx.x % kStripColumns * 2));
+    load_up_terms();
     asm volatile("cp.async.wait_all;" ::: "memory");
     synchronize();
 
@@ -274,21 +288,24 @@ class Consumer {
     }
   }
 
+  __device__ __forceinline__ void load_up_terms() const {
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < work_.units * kPanelColumns; i += kConsumerThreads) {
+      const int first =
+          stack_.up.strip_column(work_.panel(i / kPanelColumns), i / kStripColumns % kStrips);
+      const ColumnTerms<Decoder> terms(stack_.up.weights, expert_, first + i % kStripColumns);
+      up_terms_[i] = {terms.scale(), terms.bias()};
+    }
+  }
+
   // Between the GEMVs, there is a thread for each feature of each unit.
   static __device__ int unit() { return threadIdx.x / kStripColumns; }
-
-  __device__ int up_column(int inside_panel) const {
-    return stack_.up.strip_column(work_.panel(unit()), inside_panel / kStripColumns) +
-           inside_panel % kStripColumns;
-  }
 
   __device__ __forceinline__ void activate_feature() const {
     const Gemm& up = stack_.up;
     const int feature = threadIdx.x % kStripColumns;
     const OperandColumns at(up, feature);
     const int columns[] = {at.gate, at.up};
-    const ColumnTerms<Decoder> terms[] = {{up.weights, expert_, up_column(at.gate)},
-                                          {up.weights, expert_, up_column(at.up)}};
     float operands[2] = {}, value;
     const float* from = sums_ + unit() * work_.ranks * kStripColumns;
 #pragma unroll 1
@@ -296,7 +313,10 @@ class Consumer {
       for (int i = 0; i < 2; ++i)
         operands[i] += from[columns[i]] + from[kPanelColumns + columns[i]];
     }
-    for (int i = 0; i < 2; ++i) operands[i] = operands[i] * terms[i].scale + terms[i].bias;
+    for (int i = 0; i < 2; ++i) {
+      const auto [scale, bias] = up_terms_[unit() * kPanelColumns + columns[i]];
+      operands[i] = operands[i] * scale + bias;
+    }
     with_formula(up.activation, [&](auto formula) {
       value = activate(formula, up.activation, operands[0], operands[1]);
     });
@@ -334,7 +354,8 @@ class Consumer {
       for (int i = 0; i < kCount / 2; ++i) {
         const float sum = parity ? (half ? sums[2 * i + 1][2] : sums[2 * i + 1][0])
                                  : (half ? sums[2 * i][2] : sums[2 * i][0]);
-        const float value = sum * terms[i].scale + (work_.first_panel == 0 ? terms[i].bias : 0.0f);
+        const float value =
+            sum * terms[i].scale() + (work_.first_panel == 0 ? terms[i].bias() : 0.0f);
         if (const int column = first + i * kPanelColumns; column < hidden_)
           p_.partial_sums[work_.cluster * hidden_ + column] = weight_ * value;
       }
@@ -349,7 +370,8 @@ class Consumer {
   float weight_;
   Pipeline meeting_;  // full when the whole cluster's sums are here
   T *activated_, *x_;
-  float* sums_;  // [units, ranks, strip columns]
+  float2* up_terms_;  // [units, panel columns]: scale and bias
+  float* sums_;       // [units, ranks, strip columns]
 };
 
 // 4. The kernel.
@@ -363,7 +385,9 @@ __global__ void __maxnreg__(80) gemv_kernel(const __grid_constant__ Parameters p
   const Work<Decoder> work(p, warpgroup);
   const Ring<Decoder> ring(shared, p.stages, warpgroup);
   Consumer<Decoder> consumer(p, work, ring, shared + p.stages * ring.kBytesPerStage);
+  float2 loads = {};
   if (producer >= 0) {
+    loads = work.loads();
     if (lane_index() < p.stages)
       ring.barriers(lane_index())
           .initialize(1 + Loader<Decoder>::kUsesCpAsync * kWarp, kWarpgroupThreads);
@@ -379,10 +403,9 @@ __global__ void __maxnreg__(80) gemv_kernel(const __grid_constant__ Parameters p
   admit_next_kernel();
 
   if (producer < 0) consumer.start_copying_token();
-  const int expert =
-      work.slot >= 0 && p.choices.ids.data ? uniform(p.choices.expert_of(work.slot)) : 0;
+  const int expert = work.slot >= 0 ? uniform(expert_of(p.choices, work.slot)) : 0;
   if (producer >= 0) {
-    if (expert >= 0) produce(p, work, ring, expert);
+    if (expert >= 0) produce(p, work, ring, expert, Pace(p.traffic.duration(p.choices)), loads);
   } else if (expert >= 0) {
     consumer.run(expert);
   } else {

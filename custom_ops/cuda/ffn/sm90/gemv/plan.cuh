@@ -20,10 +20,10 @@ struct Plan {
   MOE_INLINE int clusters_per_token(int top_k) const {
     return top_k * clusters_per_slot + shared_clusters;
   }
-  // A barrier, the activations, the token, and the first GEMV's partial sums.
+  // A barrier, the activations, the token, and the first GEMV's terms and partial sums.
   MOE_INLINE int scratch_bytes(int hidden) const {
     return kVectorBytes + 2 * (kMostUnits * kStripColumns + round_up(hidden, 4 * kBlockK)) +
-           units_each * cluster * kWarpgroups * kStripColumns * sizeof(float);
+           units_each * (2 * kPanelColumns + cluster * kWarpgroups * kStripColumns) * sizeof(float);
   }
 };
 
