@@ -8,9 +8,17 @@ namespace {
 
 // The shared expert needs no routing, so its weights keep memory busy until the routing is known.
 PrefetchRange first_weights_of(const ExpertWeights& shared) {
-  constexpr int64_t kBytesWhileRouting = 16 << 20;
+  constexpr int64_t kBytesWhileRouting = 22 << 20;
   return {shared.up_gate.weight,
           std::min(kBytesWhileRouting, matrix_bytes(shared.format, shared.up_gate))};
+}
+
+// A long batch would push the weights out of the L2 before it came to them.
+Scouts scouts_for(const Gpu& gpu, const ExpertsTask& task) {
+  constexpr int kMostTokens = 256;
+  if (gpu.generation() < 9 || task.choices.tokens > kMostTokens) return {};
+  const Projection& first = task.weights.up_gate;
+  return {task.choices, first.weight, matrix_bytes(task.weights.format, first)};
 }
 
 }  // namespace
@@ -43,8 +51,10 @@ void enqueue(const Gpu& gpu, const BlockTask& task) {
   experts.shared_gates = shared_gates;
 
   const PrefetchRange next = experts.shared ? first_weights_of(*experts.shared) : PrefetchRange{};
+  const Scouts scouts = scouts_for(gpu, experts);
+  experts.prefetched_bytes = next.bytes + scouts.bytes();
   enqueue_top_k(gpu, route, enqueue_router_gemm(gpu, task.router, task.shared_gate, next),
-                shared_gates);
+                shared_gates, scouts);
   enqueue(gpu, choice, experts);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/elements.cuh"
+#include "cuda/routing/scouts.cuh"
 
 namespace moe::cuda {
 
@@ -38,6 +39,7 @@ SplitLogits enqueue_router_gemm(const Gpu& gpu, const RouterTask& task,
                                 const std::optional<RouterTask>& shared_gate, PrefetchRange next);
 
 // Ignores `task.logits`. Writes the shared expert's weights to `shared_gates` [T], if given.
-void enqueue_top_k(const Gpu& gpu, const RouteTask& task, SplitLogits logits, float* shared_gates);
+void enqueue_top_k(const Gpu& gpu, const RouteTask& task, SplitLogits logits, float* shared_gates,
+                   const Scouts& scouts);
 
 }  // namespace moe::cuda

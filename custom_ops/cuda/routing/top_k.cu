@@ -305,11 +305,16 @@ __device__ const float* add_splits(const SplitLogits& logits, int64_t token) {
   return sums->at;
 }
 
+// The last blocks are the scouts, with a warp each. With 112 registers, a GEMV's block can wait
+// beside ours.
 template <int kCapacity, bool kSplit>
-__global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kSplit || kCapacity > 8 ? 1 : 8)
-    top_k_kernel(RouteTask task, Runs runs, SplitLogits given, float* shared_gates) {
+__global__ void __maxnreg__(kSplit || kCapacity > 8 ? 112 : 64)
+    top_k_kernel(RouteTask task, Runs runs, SplitLogits given, float* shared_gates, Scouts scouts) {
   admit_next_kernel();
-  const int64_t token = int64_t(blockIdx.x) * kWarpsPerBlock + threadIdx.x / kWarp;
+  int64_t token = int64_t(blockIdx.x) * kWarpsPerBlock + threadIdx.x / kWarp;
+  const int scout = blockIdx.x - (gridDim.x - scouts.blocks());
+  if (scout >= 0 && threadIdx.x < kWarp)
+    token = scouts.token_of(scout), task.top_k = scouts.rank_of(scout) + 1;
   const Run<kCapacity> run(task, runs);
   if (token >= task.tokens) return await_inputs();
   const float* logits = given.row(0, token);
@@ -317,9 +322,14 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kSplit || kCapacity > 8
   if (task.bias) prefetch(task.bias + min(lane_index() * kCapacity, task.experts - 1));
   await_inputs();
   if (kSplit) logits = add_splits(given, token);
-  write_slots(task, token,
-              task.scoring == Scoring::kGroupSoftmax ? choose_group_winners(task, logits)
-                                                     : choose_top_k(task, run, token, logits));
+  const Slots slots = task.scoring == Scoring::kGroupSoftmax
+                          ? choose_group_winners(task, logits)
+                          : choose_top_k(task, run, token, logits);
+  if (scout >= 0) {
+    if (lane_index() == task.top_k - 1) scouts.fetch(scout, slots.expert[0]);
+    return;
+  }
+  write_slots(task, token, slots);
   if (shared_gates && lane_index() == 0)
     shared_gates[token] = sigmoid(logits[given.pitch - SplitLogits::kPerVector]);
 }
@@ -336,18 +346,19 @@ auto kernel_for(const Runs& runs) {
 
 }  // namespace
 
-void enqueue_top_k(const Gpu& gpu, const RouteTask& task, SplitLogits logits, float* shared_gates) {
+void enqueue_top_k(const Gpu& gpu, const RouteTask& task, SplitLogits logits, float* shared_gates,
+                   const Scouts& scouts) {
   const Runs runs(task);
   const bool is_split = logits.splits > 1;
-  const Grid grid{ceil_div(task.tokens, kWarpsPerBlock), kWarpsPerBlock * kWarp,
+  const Grid grid{ceil_div(task.tokens, kWarpsPerBlock) + scouts.blocks(), kWarpsPerBlock * kWarp,
                   is_split ? kWarpsPerBlock * logits.pitch * sizeof(float) : 0};
   gpu.launch(is_split ? kernel_for<true>(runs) : kernel_for<false>(runs), grid, task, runs, logits,
-             shared_gates);
+             shared_gates, scouts);
 }
 
 void enqueue(const Gpu& gpu, const RouteTask& task) {
-  enqueue_top_k(gpu, task, {const_cast<float*>(task.logits), 1, task.experts, task.tokens},
-                nullptr);
+  enqueue_top_k(gpu, task, {const_cast<float*>(task.logits), 1, task.experts, task.tokens}, nullptr,
+                {});
 }
 
 }  // namespace moe::cuda
