@@ -61,7 +61,7 @@ NVCC_FLAGS = [
     "-Xcompiler=-fPIC,-fvisibility=hidden,-Werror=switch",
     "-Xptxas=-warn-spills",
 ]
-# For ffn/sm90, and for the rest. By PTX version, the GPUs that get machine code if nvcc knows them.
+# For sm90 folders, and the rest. By PTX version, the GPUs that get machine code if nvcc knows them.
 HOPPER_TARGETS = {"90a": ["90a"]}
 PORTABLE_TARGETS = {"80": ["80", "89"], "90": ["90", "100", "120"]}
 NEWEST_PTX = "90"  # which the driver compiles for any later GPU
@@ -198,7 +198,7 @@ def cuda_compilations() -> list[Compilation]:
 
     instances, others = [], []
     for source in sorted(SOURCES.glob("cuda/**/*.cu"), reverse=True):
-        hopper_only = source.is_relative_to(SOURCES / "cuda/ffn/sm90")
+        hopper_only = "sm90" in source.relative_to(SOURCES).parts
         command = nvcc + gencode_flags(HOPPER_TARGETS if hopper_only else PORTABLE_TARGETS, wanted)
         if source.name == "instances.cu":
             instances += [

@@ -75,7 +75,13 @@ BLOCKS = [
     *(Problem(tokens, 320, shared_width=128, biases=True) for tokens in (1, 300)),
     Problem(70, 133, experts=5),
 ]
-ROUTERS = list(product([BF16, FP16, FP32], [576, 577, 8200]))
+ROUTERS = [
+    Problem(tokens, hidden, 8, experts=experts, dtype=dtype)
+    for dtype, (tokens, hidden, experts) in product(
+        [BF16, FP16, FP32],
+        [(3, 576, 8), (20, 576, 8), (20, 577, 8), (20, 8200, 8), (900, 8200, 72)],
+    )
+]
 
 
 @pytest.mark.parametrize(
@@ -98,9 +104,9 @@ def test_the_block(matrix_backend, problem):
     verify(matrix_backend, "moe_block", problem.arguments("moe_block"))
 
 
-@pytest.mark.parametrize(("dtype", "hidden"), ROUTERS, ids=str)
-def test_the_router(backend, dtype, hidden):
-    arguments = Problem(20, hidden, dtype=dtype).arguments("moe_block")
+@pytest.mark.parametrize("problem", ROUTERS, ids=str)
+def test_the_router(backend, problem):
+    arguments = problem.arguments("moe_block")
     x, gate = arguments["x"], arguments["gate_weight"]
     logits = fastdeploy_moe.ops.router_logits(backend.tensor(x), backend.tensor(gate))
     assert (backend.to_numpy(logits) == x.astype(float) @ gate).all()  # they are exact
@@ -148,7 +154,7 @@ def test_no_kernel_is_left_out(backend, monkeypatch):
         for test, cases in [
             (test_the_ffn, [(problem,) for problem in FFNS]),
             (test_the_block, [(problem,) for problem in BLOCKS]),
-            (test_the_router, ROUTERS),
+            (test_the_router, [(problem,) for problem in ROUTERS]),
             (test_routing_and_sorting, product(SORTING_OPS, BATCHES)),
             (test_the_combine, [(problem,) for problem in REDUCTIONS]),
             (test_each_way_to_copy_rows, COPIES),

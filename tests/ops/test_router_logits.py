@@ -38,7 +38,7 @@ def test_logits_are_float32_products(matrix_backend, tokens, hidden, experts, dt
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize(
     ("tokens", "hidden", "experts"),
-    [(1, 1, 1), (1, 512, 128), (3, 257, 65), (500, 333, 24), (700, 256, 256)],
+    [(1, 1, 1), (1, 512, 128), (3, 257, 65), (500, 333, 24), (700, 256, 256), (2100, 200, 60)],
 )
 def test_a_gate_in_16_bits_or_transposed(matrix_backend, tokens, hidden, experts, dtype):
     backend, rng = matrix_backend, np.random.default_rng(0)
@@ -49,6 +49,19 @@ def test_a_gate_in_16_bits_or_transposed(matrix_backend, tokens, hidden, experts
         with backend.dirty_memory():
             logits = backend.to_numpy(router_logits(backend.tensor(x), given))
         np.testing.assert_allclose(logits, x.astype(float) @ gate.astype(float), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("tokens", [3, 40, 1200])
+def test_experts_of_any_size_and_precision_side_by_side(backend, tokens, dtype):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((tokens, 328)).astype(dtype)
+    gate = rng.standard_normal((328, 72), np.float32)
+    # Whether 16 bits hold the weights changes along both axes.
+    gate[:200], gate[:, :24] = gate[:200].astype(BF16), gate[:, :24].astype(dtype)
+    sizes = np.exp2(rng.integers(-60, 60, 72)).astype(np.float32)  # far outside float16's range
+    logits = backend.to_numpy(router_logits(backend.tensor(x), backend.tensor(gate * sizes)))
+    np.testing.assert_allclose(logits / sizes, x.astype(float) @ gate, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("shifted", ["x", "gate_weight"])

@@ -26,6 +26,10 @@ LAYERS = [
     Problem(41, 133, 67, quant_method="block_wise_fp8"),
     Problem(200, 1104, 576, experts=3, top_k=2, quant_method="block_wise_fp8"),
 ]
+BLOCKS = [
+    Problem(tokens, hidden, 8, experts, shared_width=8)
+    for tokens, hidden, experts in [(1, 8, 2), (21, 328, 6), (701, 328, 20), (701, 133, 5)]
+]
 
 
 @contextlib.contextmanager
@@ -56,3 +60,10 @@ def test_nothing_outside_a_tensor_is_touched(matrix_backend, problem, op, at_end
     torch = matrix_backend.framework
     monkeypatch.setattr(matrix_backend, "dirty_memory", lambda: on_islands(torch, at_end))
     verify(matrix_backend, op, problem.arguments(op))
+
+
+@pytest.mark.parametrize("at_end", [False, True], ids=["start", "end"])
+@pytest.mark.parametrize("problem", BLOCKS, ids=str)
+def test_the_router_stays_inside_its_tensors(backend, problem, at_end, monkeypatch):
+    monkeypatch.setattr(backend, "dirty_memory", lambda: on_islands(backend.framework, at_end))
+    verify(backend, "moe_block", problem.arguments("moe_block"))
