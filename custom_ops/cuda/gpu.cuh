@@ -38,6 +38,7 @@ class Gpu {
   ~Gpu();
   Gpu(const Gpu&) = delete;
 
+  int device() const { return queue_.device; }
   int generation() const { return generation_; }  // the major compute capability
   int multiprocessors() const { return multiprocessors_; }
   double peak_bytes_per_nanosecond() const;  // of DRAM

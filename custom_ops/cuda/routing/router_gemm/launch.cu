@@ -54,8 +54,9 @@ class Launcher {
 
   template <class T>
   SplitLogits launch() {
-    const bool suits_hopper = gpu_.generation() == 9 && sizeof(T) == 2 &&
-                              task_.tokens <= INT32_MAX && is_aligned(kVectorBytes);
+    const bool suits_hopper = path_name(gpu_.device()) == std::string_view("hopper") &&
+                              sizeof(T) == 2 && task_.tokens <= INT32_MAX &&
+                              is_aligned(kVectorBytes);
     // The short kernel starts sooner, but each of its tiles reads the tokens and the weights anew.
     const int most_short_tiles = gpu_.multiprocessors() * (suits_hopper ? 0.5 : 2);
     const bool suits_short =
