@@ -6,7 +6,7 @@
 namespace moe::cuda {
 
 void enqueue(const Gpu& gpu, const BlockTask& task);     // block.cu
-void enqueue(const Gpu& gpu, const RouterTask& task);    // routing/router_gemm.cu
+void enqueue(const Gpu& gpu, const RouterTask& task);    // routing/router_gemm/launch.cu
 void enqueue(const Gpu& gpu, const RouteTask& task);     // routing/top_k.cu
 void enqueue(const Gpu& gpu, const DispatchTask& task);  // permute/dispatch.cu
 void enqueue(const Gpu& gpu, const ReduceTask& task);    // permute/combine.cu
