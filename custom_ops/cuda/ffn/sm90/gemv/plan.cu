@@ -10,21 +10,24 @@ constexpr int kMostScratchBytes = 64 << 10;
 bool beats_grouped_kernel(const ExpertWeights& weights, int64_t shared_width,
                           const Workload& workload) {
   constexpr double kBytesPerMicrosecond = 3.1e6;
-  const int bits = describe(weights.format).bits;
+  const FormatInfo format = describe(weights.format);
   const double hidden = weights.hidden(), width = weights.width(), experts = weights.experts;
   const double experts_hit =
       experts * (1 - std::pow(1 - std::min(1.0, workload.top_k / experts), workload.tokens));
   const double distinct = 3 * hidden * (experts_hit * width + shared_width);
-  const double streaming = distinct * bits / 8 / kBytesPerMicrosecond;
+  const double streaming = distinct * format.bits / 8 / kBytesPerMicrosecond;
 
-  // A GEMV reads an expert again for each further slot, mostly from the L2.
-  constexpr double kSlowdown = 1.05, kRepeatedWeightsPerMicrosecond = 13e6;
+  // A GEMV reads an expert again for each further slot, mostly from the L2. It also fetches twice
+  // the cache lines that two of a block's units have a part of.
+  constexpr double kRepeatedWeightsPerMicrosecond = 13e6;
+  const bool splits_lines = !format.interleaved && weights.width() % kStripColumns != 0;
+  const double slowdown = splits_lines ? 1.25 : 1.05;
   const double all = 3 * hidden * workload.tokens * (workload.top_k * width + shared_width);
-  const double gemv = kSlowdown * streaming + (all - distinct) / kRepeatedWeightsPerMicrosecond;
+  const double gemv = slowdown * streaming + (all - distinct) / kRepeatedWeightsPerMicrosecond;
 
   // The grouped kernel sorts first, and each of its GEMMs also lasts at least as long as a tile.
   constexpr double kTileInputsPerMicrosecond = 320;
-  const double grouped = (bits == 16 ? 4.7 : 7.0) +
+  const double grouped = (format.bits == 16 ? 4.7 : 7.0) +
                          std::hypot(streaming * 2 / 3, hidden / kTileInputsPerMicrosecond) +
                          std::hypot(streaming / 3, width / kTileInputsPerMicrosecond);
   return workload.tokens == 1 || gemv < grouped;
