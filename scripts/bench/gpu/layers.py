@@ -20,6 +20,7 @@ from .cells import GPU, Cell, Row, cells, problem_of
 from .runners import fused_layer, three_ops
 
 PEER_TOLERANCE = 0.02
+FP8_PEER_TOLERANCE = 0.06
 
 
 def _print_each_format(
@@ -129,6 +130,19 @@ def quantised(options: argparse.Namespace) -> None:
             if tokens == count
         ]
         print_table([options.dtype, *formats, *(f"{name} ratio" for name in formats)], rows)
+
+
+def fp8(options: argparse.Namespace) -> None:
+    """The fused layer in block_wise_fp8, beside DeepGEMM's and the floor."""
+    if not deep_gemm.IS_INSTALLED or options.dtype != "bfloat16":
+        raise SystemExit("This table needs sgl-deep-gemm, which takes bfloat16 only.")
+
+    def row(cell: Cell) -> Row:
+        ours = cell.checked_time("ours", fused_layer)
+        theirs = cell.checked_time("DeepGEMM", deep_gemm.fp8_layer, FP8_PEER_TOLERANCE)
+        return [cell.name, cell.tokens, *shown(ours, theirs, cell.floor())], [theirs / ours]
+
+    print_table(["ours", "DeepGEMM", "floor", "DeepGEMM ÷ ours"], map(row, cells(options, "fp8")))
 
 
 def rounding(options: argparse.Namespace) -> None:

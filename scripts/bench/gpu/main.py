@@ -28,6 +28,7 @@ TABLES: Tables = {
     ),
     "sizes": (layers.sizes, OFF_TILE, [1, 8, 512, 2048, 8192]),
     "quantised": (layers.quantised, [*SHAPES][1:], [1, 8, 64, 4096, 16384]),
+    "fp8": (layers.fp8, [*SHAPES][1:], [4096, 16384]),
     "rounding": (layers.rounding, [*SHAPES], [65536]),
     "logits": (ops.logits, ["qwen3_30b", "dsv3_tp8", "mixtral"], [1, 64, 4096]),
     "routing": (ops.routing, ["qwen3_30b", "dsv3_tp8"], GRID),
