@@ -7,44 +7,28 @@
 
 namespace moe::cuda {
 
-// Eight neighbouring lanes hold a block of 128 values, two vectors each.
-inline constexpr int kLanesPerFp8Block = kFloat8Block / kVectorBytes;
-
-// A lane's part of a block.
-class Fp8Piece {
+class Fp8Scale {
  public:
-  // Called by whole warps.
-  template <class T>
-  static __device__ __forceinline__ Fp8Piece round(const uint4 (&vectors)[2]) {
-    const auto pair = [&](int i) { return bit_cast<Vector<Pair<T>>>(vectors[i / 4]).at[i % 4]; };
-    Pair<T> largest = __habs2(pair(0));
+  // For a block that kLanes neighbouring lanes hold, from each one's largest magnitude. Called by
+  // whole warps.
+  template <int kLanes>
+  static __device__ __forceinline__ Fp8Scale of_lanes(float largest) {
 #pragma unroll
-    for (int i = 1; i < 8; ++i) largest = __hmax2(largest, __habs2(pair(i)));
-#pragma unroll
-    for (int step = 1; step < kLanesPerFp8Block; step *= 2)
-      largest = __hmax2(largest, __shfl_xor_sync(kAllLanes, largest, step));
-
-    Fp8Piece piece;
-    piece.scale_ = fmaxf(__hmax(largest.x, largest.y), 1e-30f) * (1 / kFloat8Max);
-    const float factor = __fdividef(1.0f, piece.scale_);
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      piece.codes_.at[i] =
-          __nv_fp8x2_e4m3(float2{float(pair(i).x) * factor, float(pair(i).y) * factor}).__x;
-    return piece;
+    for (int step = 1; step < kLanes; step *= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, step));
+    Fp8Scale scale;
+    scale.value_ = fmaxf(largest, 1e-30f) * (1 / kFloat8Max);
+    scale.inverse_ = __fdividef(1.0f, scale.value_);
+    return scale;
   }
 
-  __device__ __forceinline__ void store(const Rows& to, int64_t row, int block) const {
-    const int part = lane_index() % kLanesPerFp8Block;
-    to.row<Codes>(row)[block * kLanesPerFp8Block + part] = codes_;
-    if (part == 0) to.fp8_scales[row * to.fp8_blocks() + block] = scale_;
+  __device__ float value() const { return value_; }
+  __device__ __forceinline__ uint16_t round(float first, float second) const {
+    return __nv_fp8x2_e4m3(float2{first * inverse_, second * inverse_}).__x;
   }
 
  private:
-  using Codes = Vector<__nv_fp8x2_storage_t>;
-
-  Codes codes_;
-  float scale_;
+  float value_, inverse_;
 };
 
 }  // namespace moe::cuda

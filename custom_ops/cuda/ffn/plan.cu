@@ -67,17 +67,40 @@ __global__ void __launch_bounds__(RowGrid::kThreads)
       from.vector(grid.token(), grid.vector() * kHalvesPerVector);
 }
 
+// Where rounded tokens go: with `row_of_slot` to the row of each of their slots, else in order.
+struct Copies {
+  const int* row_of_slot;
+  int top_k;
+};
+
 template <class T>
 __global__ void __launch_bounds__(RowGrid::kThreads)
-    round_to_fp8_kernel(Tokens from, Rows to, RowGrid grid) {
+    round_to_fp8_kernel(Tokens from, Rows to, Copies copies, RowGrid grid) {
   start_conversion();
   const bool has_work = grid.has_work() && from.is_used(grid.token());
   if (!__any_sync(kAllLanes, has_work)) return;
   const int first = has_work ? grid.vector() * kVectorBytes : from.columns;
   const uint4 vectors[] = {from.vector(grid.token(), first),
                            from.vector(grid.token(), first + kHalvesPerVector)};
-  const auto piece = Fp8Piece::round<T>(vectors);
-  if (has_work) piece.store(to, grid.token(), first / kFloat8Block);
+  const auto pair = [&](int i) { return bit_cast<Vector<Pair<T>>>(vectors[i / 4]).at[i % 4]; };
+  Pair<T> largest = __habs2(pair(0));
+#pragma unroll
+  for (int i = 1; i < 8; ++i) largest = __hmax2(largest, __habs2(pair(i)));
+  const auto scale = Fp8Scale::of_lanes<kFloat8Block / kVectorBytes>(__hmax(largest.x, largest.y));
+  if (!has_work) return;
+  Vector<uint16_t> codes;
+#pragma unroll
+  for (int i = 0; i < codes.kSize; ++i) codes.at[i] = scale.round(pair(i).x, pair(i).y);
+  const auto store = [&](int64_t row) {
+    to.row<Vector<uint16_t>>(row)[grid.vector()] = codes;
+    if (first % kFloat8Block == 0) to.fp8_scale(row, first / kFloat8Block) = scale.value();
+  };
+  if (!copies.row_of_slot) return store(grid.token());
+  await_inputs();
+  for (int choice = 0; choice < copies.top_k; ++choice) {
+    const int row = copies.row_of_slot[choice * grid.tokens + grid.token()];
+    if (row >= 0 && row < to.count) store(row);
+  }
 }
 
 }  // namespace
@@ -100,7 +123,12 @@ GroupedPlan::GroupedPlan(const Gpu& gpu, const KernelChoice& choice, const Workl
   // A long batch reads each token so often that it pays to have them start on a sector.
   const bool off_sector = (reinterpret_cast<uintptr_t>(input.data) | input.pitch) % 32 &&
                           given.source_rows && workload.rows_per_expert >= 128;
-  if (fp8 || off_sector || !is_vector_aligned(input.data, input.pitch)) {
+  // A wide expert reads its rows so often that it pays to put them in order, for TMA. They fit in
+  // the memory that its FP8 activations save.
+  if (fp8 && given.row_of_slot && !shared && weights.width() >= 2 * hidden) {
+    row_of_slot_ = given.row_of_slot;
+    input = RowsLayout(rows, hidden, fp8).allocate(gpu);
+  } else if (fp8 || off_sector || !is_vector_aligned(input.data, input.pitch)) {
     // A copy that would break the layer's budget borrows the result's memory, at the price of a
     // wait between the two GEMMs. Only the fused layer, which gathers, has a budget.
     const RowsLayout copy(tokens, hidden, fp8);
@@ -113,7 +141,7 @@ GroupedPlan::GroupedPlan(const Gpu& gpu, const KernelChoice& choice, const Workl
   }
 
   problem_.routed = {weights, input, activated.allocate(gpu), result};
-  problem_.routed.up.source_rows = given.source_rows;
+  problem_.routed.up.source_rows = row_of_slot_ ? nullptr : given.source_rows;
   problem_.routed.down.row_scales = given.row_scales;
   if (shared) {
     problem_.shared = {*shared, input, RowsLayout(tokens, shared->width(), fp8).allocate(gpu),
@@ -127,15 +155,18 @@ GroupedPlan::GroupedPlan(const Gpu& gpu, const KernelChoice& choice, const Workl
 
 void GroupedPlan::run() const {
   const Gemm& up = problem_.routed.up;
-  if (up.input.data != problem_.workload.input) {
-    const Tokens from{static_cast<const uint16_t*>(problem_.workload.input), int(up.weights.inputs),
-                      used_, unsigned(up.input.count / problem_.routed.experts)};
-    const RowGrid grid(up.input.count, up.input.pitch / kVectorBytes);
-    const auto kernel =
-        !up.input.fp8_scales ? pad_rows_kernel : with_half_type(dtype_, [](auto element) {
-          return round_to_fp8_kernel<decltype(element)>;
-        });
-    gpu_.launch(kernel, grid.grid(), from, up.input, grid);
+  const Workload& workload = problem_.workload;
+  if (up.input.data != workload.input) {
+    const Tokens from{static_cast<const uint16_t*>(workload.input), int(up.weights.inputs), used_,
+                      unsigned(workload.tokens / problem_.routed.experts)};
+    const RowGrid grid(workload.tokens, up.input.pitch / kVectorBytes);
+    if (up.input.fp8_scales) {
+      const auto kernel = with_half_type(
+          dtype_, [](auto element) { return round_to_fp8_kernel<decltype(element)>; });
+      gpu_.launch(kernel, grid.grid(), from, up.input, Copies{row_of_slot_, workload.top_k}, grid);
+    } else {
+      gpu_.launch(pad_rows_kernel, grid.grid(), from, up.input, grid);
+    }
   }
   kernel_.launch(gpu_, problem_);
 }

@@ -6,8 +6,10 @@
 namespace moe::cuda {
 
 struct GroupedRows {
-  const int* source_rows = nullptr;   // optional: row r is made from token source_rows[r]
-  const float* row_scales = nullptr;  // optional: and multiplied by this
+  const int* source_rows = nullptr;  // optional: row r is made from token source_rows[r]
+  const int* row_of_slot =
+      nullptr;  // with that, its inverse [k,T]; out of range if there is no row
+  const float* row_scales = nullptr;  // optional: row r is multiplied by this
   Indices used = {};                  // with gaps, the rows in use at the start of each expert's
   void* output = nullptr;             // with aligned rows; if absent, the result goes to scratch
 };
@@ -32,6 +34,7 @@ class GroupedPlan {
   GroupedKernel kernel_;
   DType dtype_;
   Indices used_;
+  const int* row_of_slot_ = nullptr;  // if the tokens are copied to their rows as they are rounded
   GroupedProblem problem_;
 };
 

@@ -62,6 +62,9 @@ struct Rows {
     return reinterpret_cast<T*>(data + index * pitch);
   }
   MOE_INLINE int fp8_blocks() const { return pitch / kFloat8Block; }
+  MOE_INLINE float& fp8_scale(int64_t row, int block) const {
+    return fp8_scales[row * fp8_blocks() + block];
+  }
 };
 
 inline constexpr int kRowScalesPadding = 32;  // they may be read so far past the last row

@@ -101,7 +101,7 @@ void enqueue(const Gpu& gpu, const KernelChoice& choice, const RoutedTokens& tas
                            scales_rows ? reinterpret_cast<float*>(indices + 2 * rows) : nullptr,
                            task.slot_weights};
   const GroupedPlan ffn(gpu, choice, workload_of(task), task.weights, task.shared,
-                        {sorted.token_of_row, sorted.scale_of_row});
+                        {sorted.token_of_row, sorted.row_of_slot, sorted.scale_of_row});
   const Chunks chunks = Chunks::cut(gpu, choices);
   const HeadStart head_start(gpu, task.weights);
   gpu.launch(sort_and_schedule_kernel,

@@ -8,17 +8,15 @@
 
 namespace moe::cuda {
 
-// kDepth is the inputs in a k-block.
-template <class T, int kDepth>
+template <class T>
 struct Fp8Scales : DecoderDefaults<T> {
-  static constexpr bool kFp8Inputs = kDepth == kFloat8Block;
   static constexpr int kScaleBytes = kVectorBytes;
   // What might overflow a block's scale, times the rebias.
   static constexpr float kAccumulatorScale = Fp8Scales::kIsFloat16 ? 1.0f : 0x1p32f;
 
   // Sums of one block are too short to average out the rounding of scaled weights.
   static MOE_INLINE bool has_column_scales(const Projection& p) {
-    return !kFp8Inputs && (!p.scale || p.inputs <= kFloat8Block);
+    return !p.scale || p.inputs <= kFloat8Block;
   }
   static MOE_INLINE bool scales_weights(const Projection& p) { return !has_column_scales(p); }
   static __device__ const float* column_scale(const Projection& p, int expert, int column) {
@@ -29,7 +27,7 @@ struct Fp8Scales : DecoderDefaults<T> {
 
   static MOE_INLINE ByteMatrix matrix(const Projection& p) { return {p.outputs, p.inputs}; }
   static __device__ BoxOrigin origin(const Strip& strip) {
-    return {strip.column, strip.k_block * kDepth};
+    return {strip.column, strip.k_block * kBlockK};
   }
 
   // A strip may straddle two blocks.
@@ -40,7 +38,7 @@ struct Fp8Scales : DecoderDefaults<T> {
     if (lane >= 2 || row >= rows) return;
     const int columns = ceil_div(int(p.inputs), kFloat8Block);
     const int64_t index = (int64_t{strip.expert} * rows + row) * columns +
-                          min(strip.k_block * kDepth / kFloat8Block, columns - 1);
+                          min(strip.k_block * kBlockK / kFloat8Block, columns - 1);
     __pipeline_memcpy_async(to + lane * sizeof(float), static_cast<const float*>(p.scale) + index,
                             sizeof(float));
   }
@@ -56,7 +54,7 @@ struct Fp8Scales : DecoderDefaults<T> {
 
 // Expands to 16 bits. Decoder::two_codes(strip, i) has those of register i in its low bytes.
 template <class Decoder, class T>
-struct Fp8Expanded : Fp8Scales<T, kBlockK> {
+struct Fp8Expanded : Fp8Scales<T> {
   static __device__ __forceinline__ void load(const StagedStrip& strip, Fragments& to) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -112,7 +110,21 @@ struct Fp8Unaligned : UnalignedStrips<Fp8<T>>, Fp8Expanded<Fp8Unaligned<T>, T> {
 
 // As Hopper's FP8 tensor cores read it, for tokens that are FP8 too.
 template <class T>
-struct Fp8Native : BoxStrips<Fp8Native<T>, kStripColumns, kFloat8Block>,
-                   Fp8Scales<T, kFloat8Block> {};
+struct Fp8Native : BoxStrips<Fp8Native<T>, kStripColumns, kFloat8Block>, DecoderDefaults<T> {
+  static constexpr bool kFp8Inputs = true;
+
+  static MOE_INLINE ByteMatrix matrix(const Projection& p) { return Fp8<T>::matrix(p); }
+  static __device__ BoxOrigin origin(const Strip& strip) {
+    return {strip.column, strip.k_block * kFloat8Block};
+  }
+
+  // A column's scales, one for each k-block. Columns past the last get its scales.
+  static __device__ const float* scales_along(const Projection& p, int expert, int column) {
+    const int rows = ceil_div(int(p.outputs), kFloat8Block);
+    return static_cast<const float*>(p.scale) +
+           (int64_t{expert} * rows + min(column / kFloat8Block, rows - 1)) *
+               ceil_div(int(p.inputs), kFloat8Block);
+  }
+};
 
 }  // namespace moe::cuda

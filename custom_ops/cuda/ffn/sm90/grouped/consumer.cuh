@@ -12,13 +12,32 @@ struct Stage {
   const char* codes;
   const char* scales;
   const char* tokens;
-  const float* token_scales;
   uint64_t* empty[2];
 
   __device__ __forceinline__ void release() const {
     for (uint64_t* barrier : empty) ptx::mbarrier_arrive(barrier);
   }
 };
+
+// What a consumer is to multiply and store.
+class Assignment {
+ protected:
+  __device__ Assignment(const PhaseParameters& phase, const Tile& tile, int panel)
+      : phase_(phase), gemm_(phase.gemm), tile_(tile), panel_(panel) {}
+
+  const PhaseParameters& phase_;
+  const Gemm& gemm_;
+  const Tile& tile_;
+  int panel_;
+};
+
+// Read anew, or the compiler works out all that depends on it early, and has no registers left.
+__device__ __forceinline__ int fresh_lane_index() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane < kWarp);
+  return lane;
+}
 
 // Where a box of output goes: `row` counts from the tile's first.
 struct BoxPlace {
@@ -53,11 +72,21 @@ class Consumer {
     const Stage stage{memory.codes(index, weights_.stage()),
                       memory.scales(index, weights_.stage()),
                       memory.tokens(tokens_.stage()),
-                      memory.token_scales(tokens_.stage()),
                       {weights_.empty(), tokens_.empty()}};
     weights_.advance();
     tokens_.advance();
     return stage;
+  }
+
+  // With FP8 tokens there is one ring, and a stage goes by its number.
+  __device__ __forceinline__ int take_fp8_stage() {
+    tokens_.wait_until_full();
+    const int stage = tokens_.stage();
+    tokens_.advance();
+    return stage;
+  }
+  __device__ __forceinline__ void release_fp8_stage(int stage) const {
+    ptx::mbarrier_arrive(&tokens_.barriers(stage).empty);
   }
 
   // For a tile in which it has no panel. One warp stands in for all, and not the leader, which may

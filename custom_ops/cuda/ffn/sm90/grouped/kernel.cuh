@@ -4,10 +4,10 @@
 // producers of weights, the producers of tokens, the consumers, and the kernel that starts them.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "cuda/ffn/sm90/grouped/fp8_panel.cuh"
+#include "cuda/ffn/sm90/grouped/fp8_loader.cuh"
+#include "cuda/ffn/sm90/grouped/fp8_panels.cuh"
 #include "cuda/ffn/sm90/grouped/panel.cuh"
 #include "cuda/ffn/sm90/grouped/scheduler.cuh"
 
@@ -45,32 +45,6 @@ __device__ void produce_weights(const Parameters& p, const SharedMemory<Decoder>
 }
 
 // 2. Tokens. Scattered ones are gathered by both warps. Consecutive rows are a job for TMA.
-
-// The scales of FP8 tokens: one for each row and stage.
-template <class Decoder>
-class TokenScales {
- public:
-  __device__ TokenScales(const Gemm& gemm, const Tile& tile) {
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int row = tile.first_row + min(row_of(i), tile.rows - 1);
-      const int64_t source = gemm.source_rows ? gemm.source_rows[row] : row;
-      from_[i] = gemm.input.fp8_scales + source * gemm.input.fp8_blocks();
-    }
-  }
-
-  __device__ void copy(float* to, int k_block) const {
-#pragma unroll
-    for (int i = 0; i < kEach; ++i)
-      __pipeline_memcpy_async(to + row_of(i), from_[i] + k_block, sizeof(float));
-  }
-
- private:
-  static constexpr int kEach = Decoder::kFp8Inputs ? kMostRows<Decoder> / kTokenThreads : 0;
-  static __device__ int row_of(int i) { return i * kTokenThreads + threadIdx.x % kTokenThreads; }
-
-  std::array<const float*, kEach> from_;
-};
 
 // This warp's boxes of one stage: the two warps take them in turn.
 template <class Decoder>
@@ -114,25 +88,36 @@ __device__ void produce_tokens(const Parameters& p, const SharedMemory<Decoder>&
     if (tile.phase == kDone) return;
 
     const Gemm& gemm = p.phases[tile.phase].gemm;
-    const TokenScales<Decoder> scales(gemm, tile);
-    const auto for_each_stage = [&](auto fill) {
-      const int stages = p.phases[tile.phase].stages;
+    const int stages = p.phases[tile.phase].stages;
+    const std::conditional_t<Decoder::kFp8Inputs, Fp8Loader<Decoder>, NoFp8Loader> fp8(gemm, tile);
+    const auto fill_stages = [&](int first, int end, auto fill) {
 #pragma unroll 1
-      for (int stage = 0; stage < stages; ++stage, pipeline.advance()) {
+      for (int stage = first; stage < end; ++stage, pipeline.advance()) {
         scheduler.before_stage(stages - stage, stages);
         fill(stage);
-        scales.copy(memory.token_scales(pipeline.stage()), stage);
+        fp8.copy_scales(memory.fp8_scales(pipeline.stage()), stage);
         pipeline.mark_full_after_copies();
       }
     };
 
     if (gemm.source_rows) {
-      Gather<Decoder> gather(gemm, tile.first_row, tile.rows, memory.token_addresses());
-      for_each_stage([&](int) {
-        gather.template copy_next<kBlocksPerStage<Decoder>>(memory.tokens(pipeline.stage()),
-                                                            memory.token_block_bytes(),
-                                                            [&] { pipeline.wait_until_empty(); });
-      });
+      if constexpr (Decoder::kFp8Inputs) {
+#pragma unroll 1
+        for (int first = 0; first < stages; first += fp8.kSpan) {
+          const auto addresses = fp8.addresses_from(first);
+          fill_stages(first, min(first + fp8.kSpan, stages), [&](int stage) {
+            pipeline.wait_until_empty();
+            fp8.gather(memory.tokens(pipeline.stage()), addresses, stage);
+          });
+        }
+      } else {
+        Gather<Decoder> gather(gemm, tile.first_row, tile.rows, memory.token_addresses());
+        fill_stages(0, stages, [&](int) {
+          gather.template copy_next<kBlocksPerStage<Decoder>>(memory.tokens(pipeline.stage()),
+                                                              memory.token_block_bytes(),
+                                                              [&] { pipeline.wait_until_empty(); });
+        });
+      }
       continue;
     }
     if (!is_up(tile.phase) && p.phases[tile.phase].starts_ticket(tile.first_panel())) {
@@ -140,7 +125,7 @@ __device__ void produce_tokens(const Parameters& p, const SharedMemory<Decoder>&
       __syncwarp();
       ptx::fence_proxy_async(ptx::space_global);
     }
-    for_each_stage([&](int stage) {
+    fill_stages(0, stages, [&](int stage) {
       pipeline.wait_until_empty();
       load_consecutive_tokens(p, memory, tile, pipeline, stage * kBlocksPerStage<Decoder>);
     });
@@ -181,7 +166,7 @@ __device__ __forceinline__ void consume(const Parameters& p, Consumer<Decoder> c
       continue;
     }
     prefetch_for_epilogue<Decoder>(phase.gemm, tile, index);
-    std::conditional_t<Decoder::kFp8Inputs, Fp8Panel<Decoder>, Panel<Decoder>> panel(
+    std::conditional_t<Decoder::kFp8Inputs, Fp8Panels<Decoder>, Panel<Decoder>> panel(
         consumer, phase, tile, accumulators);
     panel.multiply([&] { report.send(); });
     report.send();
@@ -195,16 +180,20 @@ __device__ __forceinline__ void consume(const Parameters& p, Consumer<Decoder> c
 
 // Barriers are set up one lane at a time, so it is warps that divide them up.
 template <class Decoder>
-__device__ void initialize_barriers(const Parameters& p, Control& control, int warp) {
+__device__ void initialize_barriers(const Parameters& p, const SharedMemory<Decoder>& memory,
+                                    int warp) {
   constexpr int kWeightArrivals = Decoder::kIsBox + Loader<Decoder>::kUsesCpAsync * kWarp;
+  constexpr int kTokenArrivals = kTokenThreads + Decoder::kFp8Inputs * kConsumers * kWeightArrivals;
+  auto& barriers = memory.barriers();
   if (cute::elect_one_sync()) {
 #pragma unroll 1
     for (int i = warp; i < max(p.rings.weight_stages, p.rings.token_stages);
          i += kThreads / kWarp) {
-      for (auto& stages : control.weights) stages[i].initialize(kWeightArrivals, kWarpgroupThreads);
-      control.tokens[i].initialize(kTokenThreads, kConsumers * kWarpgroupThreads);
+      for (auto& stages : barriers.weights)
+        stages[i].initialize(kWeightArrivals, kWarpgroupThreads);
+      barriers.tokens[i].initialize(kTokenArrivals, kConsumers * kWarpgroupThreads);
     }
-    if (warp < kQueuedTiles) control.queue[warp].initialize(1, TileQueue::kReaders);
+    if (warp < kQueuedTiles) memory.control().queue[warp].initialize(1, TileQueue::kReaders);
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
   __syncthreads();
@@ -229,7 +218,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) char shared[];
   const SharedMemory<Decoder> memory(shared, p);
   const int warp = uniform(threadIdx.x / kWarp), producer = warp - kConsumers * kWarpgroupWarps;
-  initialize_barriers<Decoder>(p, memory.control(), warp);
+  initialize_barriers<Decoder>(p, memory, warp);
 
   if (producer < 0) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters<Decoder>>();

@@ -35,14 +35,16 @@ class Tuning {
     if (Decoder::kFp8Inputs) return kFp8Rings;
     const int block_bytes = problem_.tiling.most * kSwizzleBytes;
     const int token_bytes = kBlocksPerStage<Decoder> * block_bytes;
-    const int weights = std::min(
-        Memory::kBytesForStages / (Memory::kBytesPerWeightStage + token_bytes), kMostStages);
+    const int weights =
+        std::min(Memory::kBytesForStages / (Memory::kBytesPerWeightStage + token_bytes),
+                 kMostStages<Decoder>);
     // The scheduler rides on the tokens' ring. Deeper than that of the weights, it draws its
     // tickets too soon, which pays only where the consumers run out of step.
     const int room =
         (Memory::kBytesForStages - weights * Memory::kBytesPerWeightStage) / token_bytes;
     const bool in_step = panels_per_tile() == 1 || kIsDeep;
-    return {weights, std::min({room, weights + (in_step ? 0 : 2), kMostStages}), block_bytes};
+    return {weights, std::min({room, weights + (in_step ? 0 : 2), kMostStages<Decoder>}),
+            block_bytes};
   }
 
   // DRAM is quickest with 48 to 64 KiB in flight for each multiprocessor. More scatters its
@@ -103,7 +105,9 @@ class Tuning {
   int raster_group(const Gemm& gemm, double rows_per_expert) const {
     const bool has_several_tiles = rows_per_expert > 0.75 * problem_.tiling.most;
     const bool is_large = gemm.weights.inputs * gemm.weights.outputs > (8 << 20);
-    return has_several_tiles && is_large ? 8 : 1;
+    // FP8 tokens are so small that the L2 holds twice as many tiles of them.
+    const int group = Decoder::kFp8Inputs && gemm.activates ? 16 : 8;
+    return has_several_tiles && is_large ? group : 1;
   }
 
   // Weights that are read once should leave the L2 to the activations, if those fit.

@@ -13,7 +13,8 @@ inline constexpr int kConsumers = 2;
 inline constexpr int kTokenThreads = 2 * kWarp;
 inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
 
-inline constexpr int kMostStages = 24;
+inline constexpr int kTileStrips = kConsumers * kStrips;
+inline constexpr int kFp8Rows = kConsumers * kFp8RowStep;
 inline constexpr int kQueuedTiles = 4;
 inline constexpr int kSharedBytes = 227 << 10;
 inline constexpr int kOutputBuffers = 2;
@@ -36,7 +37,7 @@ inline constexpr bool kIsDense = std::is_same_v<Decoder, Dense<typename Decoder:
 template <class Decoder>
 inline constexpr int kMostRows = kIsDense<Decoder>              ? 192
                                  : kBlocksPerStage<Decoder> > 1 ? 64
-                                 : Decoder::kFp8Inputs          ? 2 * kFp8RowStep
+                                 : Decoder::kFp8Inputs          ? kFp8Rows
                                  : Decoder::kIsBox              ? 160
                                                                 : 128;
 
@@ -45,6 +46,9 @@ template <class Decoder>
 inline constexpr int kRowGranule = kIsDense<Decoder>     ? kRowStep
                                    : Decoder::kFp8Inputs ? kFp8RowStep
                                                          : 2 * kRowStep;
+
+template <class Decoder>
+inline constexpr int kMostStages = Decoder::kFp8Inputs ? 4 : 24;
 
 // Each thread starts with 168 registers. The producers keep as many as the consumers can spare.
 template <class Decoder>
@@ -105,8 +109,14 @@ struct Rings {
   int token_block_bytes;
 };
 
-// Constants, since FP8 tokens leave the consumers no time to compute addresses.
-inline constexpr Rings kFp8Rings{3, 5, 2 * kFp8RowStep * kSwizzleBytes};
+// FP8 tokens leave the consumers no time to compute addresses. So their stages are of constant size
+// and number, and the weights travel in the tokens' ring.
+inline constexpr Rings kFp8Rings{4, 4, kFp8Rows * kSwizzleBytes};
+
+struct Fp8StageScales {
+  float rows[kFp8Rows];
+  Vector<float, kTileStrips> strips;
+};
 
 struct Parameters {
   PhaseParameters phases[kDone];
@@ -119,9 +129,13 @@ struct Parameters {
   Rings rings;
 };
 
+template <int kStages>
+struct RingBarriers {
+  StageBarriers weights[kConsumers][kStages];
+  StageBarriers tokens[kStages];
+};
+
 struct alignas(kVectorBytes) Control {
-  StageBarriers weights[kConsumers][kMostStages];
-  StageBarriers tokens[kMostStages];
   StageBarriers queue[kQueuedTiles];
   Tile tiles[kQueuedTiles];
   TilePlace scheduled;  // this and the next are the scheduler's
@@ -133,18 +147,19 @@ template <class Decoder>
 class SharedMemory {
  public:
   using Addresses = typename Gather<Decoder>::Addresses;
+  using Barriers = RingBarriers<kMostStages<Decoder>>;
   static constexpr int kCodeBytes = Loader<Decoder>::kCodeBytes,
                        kScaleBytes = Loader<Decoder>::kScaleBytes;
   static constexpr int kOutputBytes = kConsumers * kOutputBuffers * kOutputBufferBytes;
-  static constexpr int kBytesForStages =
-      kSharedBytes - kOutputBytes - sizeof(Control) - sizeof(Addresses);
+  static constexpr int kBytesForStages = kSharedBytes - kOutputBytes - sizeof(Control) -
+                                         sizeof(Barriers) -
+                                         (Decoder::kFp8Inputs ? 0 : sizeof(Addresses));
   static constexpr int kBytesPerWeightStage = kConsumers * (kCodeBytes + kScaleBytes);
-  static constexpr int kTokenScaleBytes =
-      Decoder::kFp8Inputs ? kMostRows<Decoder> * sizeof(float) : 0;
 
   static_assert(!Decoder::kFp8Inputs ||
                 kFp8Rings.weight_stages * kBytesPerWeightStage +
-                        kFp8Rings.token_stages * (kFp8Rings.token_block_bytes + kTokenScaleBytes) <=
+                        kFp8Rings.token_stages *
+                            (kFp8Rings.token_block_bytes + sizeof(Fp8StageScales)) <=
                     kBytesForStages);
 
   __device__ SharedMemory(char* base, const Parameters& parameters)
@@ -153,8 +168,9 @@ class SharedMemory {
   __device__ Control& control() const {
     return *reinterpret_cast<Control*>(base_ + kSharedBytes - sizeof(Control));
   }
+  __device__ Barriers& barriers() const { return reinterpret_cast<Barriers*>(&control())[-1]; }
   __device__ Addresses& token_addresses() const {
-    return reinterpret_cast<Addresses*>(&control())[-1];
+    return reinterpret_cast<Addresses*>(&barriers())[-1];
   }
   __device__ char* output(int consumer, int buffer) const {
     return base_ + (consumer * kOutputBuffers + buffer) * kOutputBufferBytes;
@@ -169,14 +185,15 @@ class SharedMemory {
   __device__ char* scales(int consumer, int stage) const {
     return codes(0, rings_.weight_stages) + (stage * kConsumers + consumer) * kScaleBytes;
   }
-  __device__ float* token_scales(int stage) const {
-    return reinterpret_cast<float*>(scales(0, rings_.weight_stages) + stage * kTokenScaleBytes);
+  __device__ Fp8StageScales* fp8_scales(int stage) const {
+    return reinterpret_cast<Fp8StageScales*>(scales(0, rings_.weight_stages)) + stage;
   }
 
+  __device__ Pipeline token_pipeline() const { return {barriers().tokens, rings_.token_stages}; }
   __device__ Pipeline weight_pipeline(int consumer) const {
-    return {control().weights[consumer], rings_.weight_stages};
+    if (Decoder::kFp8Inputs) return token_pipeline();
+    return {barriers().weights[consumer], rings_.weight_stages};
   }
-  __device__ Pipeline token_pipeline() const { return {control().tokens, rings_.token_stages}; }
 
  private:
   char* base_;

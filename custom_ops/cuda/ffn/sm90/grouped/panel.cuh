@@ -9,15 +9,12 @@
 namespace moe::cuda::sm90::grouped {
 
 template <class Decoder>
-class Panel {
+class Panel : Assignment {
  public:
   __device__ Panel(Consumer<Decoder>& consumer, const PhaseParameters& phase, const Tile& tile,
                    Accumulators<kMostRows<Decoder>>& accumulators)
-      : consumer_(consumer),
-        phase_(phase),
-        gemm_(phase.gemm),
-        tile_(tile),
-        index_(tile.panel_of(consumer.index)),
+      : Assignment(phase, tile, tile.panel_of(consumer.index)),
+        consumer_(consumer),
         accumulators_(accumulators) {}
 
   // `meanwhile` is called at moments when the warp would otherwise wait for the tensor cores.
@@ -34,7 +31,7 @@ class Panel {
   }
 
   __device__ __forceinline__ void store() {
-    scale_and_add_bias<Decoder, kRows>(gemm_, tile_.expert, index_, accumulators_);
+    scale_and_add_bias<Decoder, kRows>(gemm_, tile_.expert, panel_, accumulators_);
     const Activation& activation = gemm_.activation;
     if (Decoder::kIsFloat16 && gemm_.row_scales) {
       // Past the tile's last row, there are other values that go unused.
@@ -157,21 +154,13 @@ class Panel {
   }
 
   __device__ StagedStrip strip_of(const Stage& stage, int turn, int i) const {
-    return {{gemm_.weights, tile_.expert, gemm_.strip_column(index_, i % kStrips),
+    return {{gemm_.weights, tile_.expert, gemm_.strip_column(panel_, i % kStrips),
              turn * kBlocksPerStage<Decoder> + i / kStrips},
             stage.codes + i * Decoder::kStripBytes,
             stage.scales + i * Decoder::kScaleBytes};
   }
 
   // The epilogue
-
-  // Read anew, or the compiler works out all that depends on it early, and has no registers left.
-  static __device__ __forceinline__ int fresh_lane_index() {
-    unsigned lane;
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-    __builtin_assume(lane < kWarp);
-    return lane;
-  }
 
   // A box has 32 rows of a strip: for each 8 rows, a pair of them for each of a thread's columns.
   static constexpr int kGroups = RowMap::kBoxRows / kRowStep;
@@ -242,7 +231,7 @@ class Panel {
       }
     };
     consumer_.store(phase_, tile_, count, fill, [&](int box) {
-      return BoxPlace{(index_ * count + box) * kStripColumns, first_row};
+      return BoxPlace{(panel_ * count + box) * kStripColumns, first_row};
     });
   }
 
@@ -267,10 +256,6 @@ class Panel {
   }
 
   Consumer<Decoder>& consumer_;
-  const PhaseParameters& phase_;
-  const Gemm& gemm_;
-  const Tile& tile_;
-  int index_;
   Accumulators<kRows>& accumulators_;
 };
 
