@@ -7,7 +7,7 @@ from itertools import product
 
 import pytest
 from support.checks import verify
-from support.problems import BF16, FP16, FP32, Problem, floats
+from support.problems import BF16, FP16, FP32, Problem, floats, low_latency_layout
 
 import fastdeploy_moe
 
@@ -42,6 +42,18 @@ def layers(dtype):
     yield odd.but(**BLOCK_FP8), PORTABLE, "unaligned FP8"
 
 
+def portable_tiles(dtype):
+    """Those that LAYERS leaves out, each with the estimate of its rows that selects them."""
+    base = Problem(hidden=128, width=128, counts=(150, 20), dtype=dtype, biases=True)
+    small, medium, large = 2, 100, 50000
+    for options in DECODERS.values():
+        yield base.but(**options), large
+    for rows in (small, medium, large):
+        yield base.but(layout="nk"), rows
+    for options in ({}, BLOCK_FP8):
+        yield base.but(hidden=133, width=67, **options), small
+
+
 LAYERS = [
     *layers(BF16),
     *layers(FP16),
@@ -49,6 +61,7 @@ LAYERS = [
     (Problem(1, 320, 1536, experts=6, top_k=6, quant_method="weight_only_int8"), GEMV, "int8"),
     (Problem(1100, 64, 64, experts=16, top_k=8, layout="nk"), GROUPED, "dense"),
 ]
+PORTABLE_TILES = [*portable_tiles(BF16), *portable_tiles(FP16)]
 FFNS = [Problem(1), Problem(200), Problem(200, 133, 67)]
 SORTING_OPS = ["moe_expert_dispatch", "moe_align_block_size"]
 BATCHES = [
@@ -92,6 +105,15 @@ def test_the_experts(matrix_backend, problem, kernel, decoder):
     if os.environ[matrix_backend.path_variable] == "portable":
         kernel = PORTABLE
     assert fastdeploy_moe.last_kernel_choice().startswith(f"{kernel} on {decoder} weights: ")
+
+
+@pytest.mark.parametrize(("problem", "estimate"), PORTABLE_TILES, ids=str)
+def test_the_portable_tiles(backend, monkeypatch, problem, estimate):
+    arguments = problem.arguments("moe_expert_ffn", estimate_total_token_nums=estimate)
+    slots = max(*problem.counts, estimate // len(problem.counts))
+    with monkeypatch.context() as patch:
+        patch.setenv(backend.path_variable, "portable")
+        verify(backend, "moe_expert_ffn", low_latency_layout(arguments, slots))
 
 
 @pytest.mark.parametrize("problem", FFNS, ids=str)
@@ -152,6 +174,7 @@ def test_no_kernel_is_left_out(backend, monkeypatch):
                 backend.call("moe_experts", problem.arguments("moe_experts"))
         monkeypatch.delenv(backend.path_variable)
         for test, cases in [
+            (test_the_portable_tiles, [(monkeypatch, *case) for case in PORTABLE_TILES]),
             (test_the_ffn, [(problem,) for problem in FFNS]),
             (test_the_block, [(problem,) for problem in BLOCKS]),
             (test_the_router, [(problem,) for problem in ROUTERS]),

@@ -32,6 +32,8 @@ MANY_TILES = [
     Problem(5000, 128, 64, experts=8, top_k=8),
     Problem(20000, 64, 64, experts=32, top_k=2, skew=1),
     Problem(65536, 8, 8, experts=4, top_k=2),
+    Problem(3000, 264, 136, experts=16, top_k=8, skew=2, **OAI),
+    Problem(4500, 72, 200, experts=16, top_k=8, dtype=FP16, activation="relu2", layout="nk"),
 ]
 TAILS = [
     Problem(tokens, hidden, width, **options)

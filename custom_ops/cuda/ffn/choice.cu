@@ -24,7 +24,7 @@ Path path_for(int generation) {
 // The kernels that can read some weights.
 struct Candidates {
   const char* decoder;
-  GroupedKernel sm80;
+  sm80::GroupedKernels sm80;
   sm90::GroupedKernels sm90;
   GemvKernel gemv;
 };
@@ -46,8 +46,8 @@ Candidates candidates_for(const ExpertWeights& weights) {
     return with_decoder<decltype(element)>(weights, [&](auto decoder) {
       using Decoder = decltype(decoder);
       if (starts_between_vectors(weights))
-        return Candidates{Decoder::kName, sm80::grouped_kernel<Decoder>()};
-      return Candidates{Decoder::kName, sm80::grouped_kernel<Decoder>(),
+        return Candidates{Decoder::kName, sm80::grouped_kernels<Decoder>()};
+      return Candidates{Decoder::kName, sm80::grouped_kernels<Decoder>(),
                         sm90::grouped_kernels<Decoder>(), sm90::gemv_kernel<Decoder>()};
     });
   });
@@ -75,8 +75,24 @@ struct Decision {
   const char *kernel, *reason;
 };
 
-Decision on_portable_path(const Candidates& candidates, const char* reason) {
-  return {{candidates.sm80}, "portable grouped GEMM", reason};
+// Large tiles, of two panels, ask the least of the L2. But each GEMM must have enough of them to
+// keep all multiprocessors busy to its end.
+GroupedKernel portable_kernel(const Gpu& gpu, const sm80::GroupedKernels& kernels,
+                              const ExpertWeights& weights, const Workload& workload) {
+  if (workload.rows_per_expert <= 16) return kernels.small;
+  if (workload.rows_per_expert <= 80 || !kernels.large.launch) return kernels.medium;
+  const double row_tiles =
+      workload.rows_per_expert * weights.experts / kernels.large.tile_rows(workload);
+  const int64_t columns = std::min(weights.up_gate.outputs, weights.down.outputs);
+  const double tiles = row_tiles * ceil_div(columns, 2 * kPanelColumns);
+  return tiles >= 2 * gpu.multiprocessors() ? kernels.large : kernels.medium;
+}
+
+Decision on_portable_path(const Gpu& gpu, const Candidates& candidates,
+                          const ExpertWeights& weights, const Workload& workload,
+                          const char* reason) {
+  return {
+      {portable_kernel(gpu, candidates.sm80, weights, workload)}, "portable grouped GEMM", reason};
 }
 
 // `shared` is given if the same Hopper kernels can read it.
@@ -86,7 +102,8 @@ Decision decide_on_hopper(const Gpu& gpu, const Candidates& candidates,
   constexpr int kMostRowsPerExpertForDeepStages = 48;
   const auto& [general, deep_stages, fp8_tensor_cores] = candidates.sm90;
   if (!general.launch)
-    return on_portable_path(candidates, "the weights' rows are not aligned vectors");
+    return on_portable_path(gpu, candidates, weights, workload,
+                            "the weights' rows are not aligned vectors");
   KernelChoice choice{general};
   choice.takes_shared_expert = shared;
 
@@ -124,7 +141,7 @@ Decision decide(const Gpu& gpu, const Candidates& candidates, const ExpertWeight
                 const std::optional<ExpertWeights>& shared, const Workload& workload) {
   switch (path_for(gpu.generation())) {
     case Path::kPortable:
-      return on_portable_path(candidates, "the Hopper path is not in use");
+      return on_portable_path(gpu, candidates, weights, workload, "the Hopper path is not in use");
     case Path::kHopper:
       const bool is_alike =
           shared && candidates_for(*shared).sm90.general.launch == candidates.sm90.general.launch;

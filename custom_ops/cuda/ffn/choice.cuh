@@ -28,9 +28,13 @@ using GemvKernel = void (*)(const Gpu&, const sm90::gemv::Plan&, const RoutedTok
 
 // Each kernel's folder has an instances.cu, which is compiled once for each decoder.
 namespace sm80 {
+struct GroupedKernels {  // by the size of their tiles; the last may be absent
+  GroupedKernel small, medium, large;
+};
+
 template <class Decoder>
-GroupedKernel grouped_kernel();
-}
+GroupedKernels grouped_kernels();
+}  // namespace sm80
 
 namespace sm90 {
 struct GroupedKernels {  // any may be absent

@@ -4,12 +4,27 @@
 
 namespace moe::cuda::sm80 {
 
-template <class Decoder>
-GroupedKernel grouped_kernel() {
-  return {[](const Workload&) { return kTileRows<Decoder>; }, launch<Decoder>, kRowGranule};
+template <class Decoder, class Shape>
+GroupedKernel with_tiles() {
+  return {[](const Workload&) { return Shape::kRows; }, launch<Decoder, Shape>, kMmaRows};
 }
 
-template GroupedKernel grouped_kernel<MOE_DECODER<BFloat16>>();
-template GroupedKernel grouped_kernel<MOE_DECODER<Float16>>();
+template <class Decoder>
+GroupedKernels grouped_kernels() {
+  // With few rows, 4-bit weights wait for their decoding, and all others for memory.
+  constexpr int kSmallBlocks = kPacking<Decoder> == 4 ? 4 : 2;
+  // A square part reads the least shared memory, but two warps would decode each weight.
+  constexpr int kWarpsDown = kIsDense<Decoder> ? 2 : 1;
+
+  GroupedKernels kernels;
+  kernels.small = with_tiles<Decoder, TileShape<1, 32, kSmallBlocks>>();
+  kernels.medium = with_tiles<Decoder, TileShape<1, 96, 2>>();
+  if constexpr (Decoder::kIsBox)
+    kernels.large = with_tiles<Decoder, TileShape<2, 128, 1, kWarpsDown>>();
+  return kernels;
+}
+
+template GroupedKernels grouped_kernels<MOE_DECODER<BFloat16>>();
+template GroupedKernels grouped_kernels<MOE_DECODER<Float16>>();
 
 }  // namespace moe::cuda::sm80
