@@ -13,11 +13,13 @@ template <class Decoder>
 GroupedKernels grouped_kernels() {
   // With few rows, 4-bit weights wait for their decoding, and all others for memory.
   constexpr int kSmallBlocks = kPacking<Decoder> == 4 ? 4 : 2;
+  // Unaligned dense weights take a fifth longer in tiles of 32 rows.
+  constexpr int kSmallRows = Decoder::kIsBox ? 32 : 64;
   // A square part reads the least shared memory, but two warps would decode each weight.
   constexpr int kWarpsDown = kIsDense<Decoder> ? 2 : 1;
 
   GroupedKernels kernels;
-  kernels.small = with_tiles<Decoder, TileShape<1, 32, kSmallBlocks>>();
+  kernels.small = with_tiles<Decoder, TileShape<1, kSmallRows, kSmallBlocks>>();
   kernels.medium = with_tiles<Decoder, TileShape<1, 96, 2>>();
   if constexpr (Decoder::kIsBox)
     kernels.large = with_tiles<Decoder, TileShape<2, 128, 1, kWarpsDown>>();
