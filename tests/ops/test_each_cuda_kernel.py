@@ -92,7 +92,7 @@ ROUTERS = [
     Problem(tokens, hidden, 8, experts=experts, dtype=dtype)
     for dtype, (tokens, hidden, experts) in product(
         [BF16, FP16, FP32],
-        [(3, 576, 8), (20, 576, 8), (20, 577, 8), (20, 8200, 8), (900, 8200, 72)],
+        [(3, 576, 8), (20, 576, 8), (20, 577, 8), (20, 8200, 8), (6000, 136, 136)],
     )
 ]
 

@@ -64,8 +64,10 @@ __global__ void __launch_bounds__(kSortThreads, 2)
   BlockSort sort(choices, chunks, blockIdx.x);
   await_inputs();
   admit_next_kernel();
-  sort.count_and_scan();
+  const int rows = sort.count_and_scan();
   if (blockIdx.x == chunks.count) {
+    if (sorted.scale_of_row && threadIdx.x < kRowScalesPadding)
+      sorted.scale_of_row[rows + threadIdx.x] = 1.0f;
     write_schedule(schedule, choices.local_experts, tiling, [&](int expert) {
       return RowRange{sort.first_row(expert), sort.count(expert)};
     });

@@ -214,9 +214,9 @@ class Fp8Panels : Assignment {
                   kOutputBuffers * kOutputBufferBytes);
     float* mine = reinterpret_cast<float*>(consumer_.memory.output(1, 0)) + consumer_.warp * kWarp +
                   fresh_lane_index();
+    if (consumer_.index == 1 && consumer_.leads()) cute::tma_store_wait<0>();
+    synchronize_both_warpgroups();
     if (consumer_.index == 1) {
-      if (consumer_.leads()) cute::tma_store_wait<0>();
-      synchronize_warpgroup(1);
 #pragma unroll
       for (int i = 0; i < kPerStrip; ++i) mine[i * kWarpgroupThreads] = strip(0)[i];
     }
