@@ -21,6 +21,8 @@ from . import ENVIRONMENT, runners
 
 CHECKED_TOKENS = 2
 TURN_SECONDS = 0.05
+# One thread's CPU time leaves out its waits for a core, so other programs matter little.
+clock = time.thread_time if ENVIRONMENT.get("OMP_NUM_THREADS") == "1" else time.perf_counter
 
 
 class Worker:
@@ -70,9 +72,9 @@ class Timer:
         next(self.rotation)()  # wakes the threads, and wins back memory that lay idle
         seconds: list[float] = []
         while sum(seconds) < TURN_SECONDS:
-            call, start = next(self.rotation), time.perf_counter()
+            call, start = next(self.rotation), clock()
             call()
-            seconds.append(time.perf_counter() - start)
+            seconds.append(clock() - start)
         return seconds
 
 
